@@ -1,0 +1,1 @@
+"""Resume agents' conversations on vLLM from checkpoints in LMCache storage."""

@@ -1,0 +1,59 @@
+"""Where prompt tokens came from, and how often each mechanism acted."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    """Why tokens were computed although a checkpoint had them, or may have had them."""
+
+    CACHE_SKIPPED = "cache_skipped"
+    NOT_YET_SAVED = "not_yet_saved"
+    LOOKUP_TIMEOUT = "lookup_timeout"
+    DIRECTORY_ERROR = "directory_error"
+    CHECKPOINT_GONE = "checkpoint_gone"
+    DAMAGED_PAGE = "damaged_page"
+    LOAD_FAILED = "load_failed"
+    LARGER_THAN_POOL = "larger_than_pool"
+    ENGINE_DECLINED = "engine_declined"
+    CACHE_RESET = "cache_reset"
+
+
+class SaveOutcome(StrEnum):
+    PUBLISHED = "published"
+    ALREADY_STORED = "already_stored"
+    UNCACHEABLE = "uncacheable"
+    BACKLOG_FULL = "backlog_full"
+    STORE_FULL = "store_full"
+    WRITE_FAILED = "write_failed"
+    DIRECTORY_ERROR = "directory_error"
+    PARENT_GONE = "parent_gone"
+    GAVE_WAY = "gave_way"
+    CACHE_RESET = "cache_reset"
+
+
+@dataclass
+class TokenSources:
+    """With ``Counters.recomputed``, these add up to the prompt tokens of all admitted requests."""
+
+    gpu: int = 0
+    host: int = 0
+    store: int = 0
+    new: int = 0
+
+
+@dataclass
+class Counters:
+    """No dict gains a key after creation, so another thread can copy them at any time."""
+
+    restores: int = 0
+    waits: int = 0
+    shadow_waits: int = 0
+    lookups: int = 0
+    relookups: int = 0
+    revalidations: int = 0
+    fallbacks: int = 0
+    saved_bytes: int = 0
+    tokens: TokenSources = field(default_factory=TokenSources)
+    recomputed: dict[Reason, int] = field(default_factory=lambda: dict.fromkeys(Reason, 0))
+    saves: dict[SaveOutcome, int] = field(default_factory=lambda: dict.fromkeys(SaveOutcome, 0))

@@ -1,0 +1,216 @@
+"""The plain messages between the bridge, the directory and the workers."""
+
+from dataclasses import dataclass, field
+
+from kvresume.bridge.accounting import SaveOutcome
+from kvresume.bridge.keys import Prompt
+from kvresume.bridge.manifest import Checkpoint, Page
+
+# To the directory, which starts them in order.
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Find the longest checkpoint, mark it as used and lease it to ``holder``."""
+
+    holder: int
+    ticket: int
+    prompt: Prompt
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Revalidate:
+    holder: int
+    ticket: int
+    manifest_id: bytes
+
+
+@dataclass(frozen=True)
+class Release:
+    """End the holder's leases, and its question if that is still open."""
+
+    holder: int
+
+
+@dataclass(frozen=True)
+class Drop:
+    """Unlist a damaged manifest and all that extend it."""
+
+    manifest_id: bytes
+
+
+@dataclass(frozen=True)
+class PlanSave:
+    """Find which pages of the prompt are new, and make room for them."""
+
+    save_id: int
+    prompt: Prompt
+
+
+@dataclass(frozen=True)
+class Publish:
+    save_id: int
+    pages: list[list[list[Page]]]
+    """By rank, then by group."""
+
+
+@dataclass(frozen=True)
+class Abandon:
+    save_id: int
+
+
+DirectoryCommand = Lookup | Revalidate | Release | Drop | PlanSave | Publish | Abandon
+
+# From the directory.
+
+
+@dataclass(frozen=True)
+class Answered:
+    ticket: int
+    checkpoint: Checkpoint | None
+
+
+@dataclass(frozen=True)
+class Revalidated:
+    ticket: int
+    listed: bool
+
+
+@dataclass(frozen=True)
+class Unanswered:
+    """The directory failed. That says nothing about what it holds."""
+
+    ticket: int
+
+
+@dataclass(frozen=True)
+class Planned:
+    save_id: int
+    manifest_id: bytes
+    start_tokens: int
+
+
+@dataclass(frozen=True)
+class SaveEnded:
+    save_id: int
+    outcome: SaveOutcome
+
+
+@dataclass(frozen=True)
+class Evicted:
+    object_ids: list[bytes]
+
+
+DirectoryEvent = Answered | Revalidated | Unanswered | Planned | SaveEnded | Evicted
+
+# To every worker, with the next step.
+
+
+@dataclass(frozen=True)
+class UseFolder:
+    """Sent first, once the folder is known to be usable. Without it there is only host memory."""
+
+    path: str
+    owner: str
+
+
+@dataclass(frozen=True)
+class Capture:
+    """Copy pages that the model will write again into a slot, before its next step."""
+
+    save_id: int
+    slot: int
+    block_ids: dict[int, int]
+    """By group."""
+
+
+@dataclass(frozen=True)
+class Store:
+    save_id: int
+    manifest_id: bytes
+    block_ids: list[list[int]]
+    """By group. The pages captured in ``slot`` come after these."""
+    slot: int | None
+
+
+@dataclass(frozen=True)
+class CancelStore:
+    save_id: int
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive pages of one group from one manifest, and the blocks that they go into."""
+
+    manifest_id: bytes
+    group: int
+    block_ids: list[int]
+    pages: list[tuple[Page, ...]]
+    """By rank."""
+    page_tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Load:
+    request_id: str
+    segments: list[Segment] | None
+    """None fails the load, which is the only way to make the engine stop waiting for it."""
+
+
+@dataclass(frozen=True)
+class Delete:
+    object_ids: list[bytes]
+
+
+WorkerJob = UseFolder | Capture | Store | CancelStore | Load | Delete
+
+# From each worker. A Store gets a Copied and then a Stored, and a Load a Loaded, however they end.
+
+
+@dataclass(frozen=True)
+class Copied:
+    """The rank no longer reads the save's blocks or its slot."""
+
+    save_id: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class Stored:
+    save_id: int
+    rank: int
+    pages: list[list[Page]] | None
+    """By group. None if the rank failed, in which case it has removed its objects."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The rank no longer writes the request's blocks."""
+
+    request_id: str
+    rank: int
+    ok: bool
+    store_tokens: int = 0
+    """Tokens whose pages were not in host memory."""
+    damaged_manifest: bytes | None = None
+
+
+WorkerReport = Copied | Stored | Loaded
+
+
+@dataclass(frozen=True)
+class LogLine:
+    level: int
+    text: str
+
+
+@dataclass
+class Outbox:
+    """What the bridge wants done. Whoever carries a list out empties it."""
+
+    directory: list[DirectoryCommand] = field(default_factory=list)
+    workers: list[WorkerJob] = field(default_factory=list)
+    unpin: list[int] = field(default_factory=list)
+    """Saves whose GPU blocks can be released."""
+    log: list[LogLine] = field(default_factory=list)

@@ -1,0 +1,241 @@
+"""Takes each checkpoint from pinned GPU blocks to a published manifest."""
+
+import itertools
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvresume.bridge.accounting import Counters, SaveOutcome
+from kvresume.bridge.keys import Prompt
+from kvresume.bridge.layout import Layout
+from kvresume.bridge.manifest import Page
+from kvresume.bridge.messages import (
+    Abandon,
+    CancelStore,
+    Capture,
+    Copied,
+    Delete,
+    LogLine,
+    Outbox,
+    Planned,
+    PlanSave,
+    Publish,
+    SaveEnded,
+    Store,
+    Stored,
+)
+
+MAX_SAVES = 512
+LOOKUP_PATIENCE_SECONDS = 2.0
+"""How old a save may be for the next turn's lookup to wait for it."""
+PIN_PATIENCE_SECONDS = 5.0
+"""How old a save may be for it to keep blocks that requests need."""
+DIRECTORY_PATIENCE_SECONDS = 60.0
+MIN_STEPS = 8
+"""A save moves on only between steps, so it isn't late before this many, however long they take."""
+WARNING_SECONDS = 30.0
+
+_ROUTINE = {
+    SaveOutcome.PUBLISHED,
+    SaveOutcome.ALREADY_STORED,
+    SaveOutcome.UNCACHEABLE,
+    SaveOutcome.CACHE_RESET,
+}
+
+
+@dataclass(eq=False)
+class Save:
+    id: int
+    request_id: str
+    prompt: Prompt
+    block_ids: list[list[int]]
+    """By group, from the first token on, without the captured pages."""
+    slot: int | None
+    started_at: float
+    started_step: int
+    pinned: bool = True
+    start_tokens: int | None = None
+    """Where its new pages start, once the directory has planned it."""
+    copied_ranks: set[int] = field(default_factory=set)
+    stored: dict[int, list[list[Page]] | None] = field(default_factory=dict)
+    abandoned: SaveOutcome | None = None
+    publishing: bool = False
+
+
+class Saves:
+    """plan -> copy -> store -> publish. Blocks are pinned until every rank has copied them."""
+
+    def __init__(self, layout: Layout, num_slots: int, outbox: Outbox, counters: Counters) -> None:
+        self._layout = layout
+        self._outbox = outbox
+        self._counters = counters
+        self._ids = itertools.count()
+        self._saves: dict[int, Save] = {}
+        self._free_slots = list(range(num_slots))
+        self._step = 0
+        self._warned_at: dict[SaveOutcome, float] = {}
+
+    def __len__(self) -> int:
+        return len(self._saves)
+
+    def begin(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        block_ids: Sequence[Sequence[int]],
+        now: float,
+        *,
+        running: bool,
+    ) -> Save | None:
+        """Checkpoint all of the prompt. The caller pins the returned save's blocks.
+
+        A running request goes on writing its tail pages, so those are captured in this step. With
+        no slot to capture them in, the checkpoint ends at the last whole page.
+        """
+        sizes = self._layout.block_tokens
+        if any(len(ids) * n < len(prompt.tokens) for ids, n in zip(block_ids, sizes, strict=True)):
+            return None
+        if len(self._saves) >= MAX_SAVES:
+            self._count(request_id, SaveOutcome.BACKLOG_FULL, now)
+            return None
+        save_id, slot = next(self._ids), None
+        num_tokens = len(prompt.tokens)
+        tail_tokens = num_tokens % self._layout.boundary_tokens
+        if running and tail_tokens:
+            if self._free_slots:
+                slot = self._free_slots.pop()
+            else:
+                num_tokens -= tail_tokens
+                prompt = prompt.with_tokens(prompt.tokens[:num_tokens])
+        if num_tokens == 0:
+            return None
+        held = [
+            list(ids[: len(self._layout.blocks(group, 0, num_tokens))])
+            for group, ids in enumerate(block_ids)
+        ]
+        if slot is not None:
+            tails = {group: held[group].pop() for group, n in enumerate(sizes) if num_tokens % n}
+            self._outbox.workers.append(Capture(save_id, slot, tails))
+        save = Save(save_id, request_id, prompt, held, slot, now, self._step)
+        self._saves[save_id] = save
+        self._outbox.directory.append(PlanSave(save_id, prompt))
+        return save
+
+    def planned(self, event: Planned) -> None:
+        if save := self._saves.get(event.save_id):
+            save.start_tokens = event.start_tokens
+            sizes = zip(save.block_ids, self._layout.block_tokens, strict=True)
+            new_ids = [ids[event.start_tokens // size :] for ids, size in sizes]
+            self._outbox.workers.append(Store(save.id, event.manifest_id, new_ids, save.slot))
+
+    def copied(self, report: Copied) -> None:
+        save = self._saves[report.save_id]
+        save.copied_ranks.add(report.rank)
+        if len(save.copied_ranks) == self._layout.num_ranks:
+            self._unpin(save)
+            self._free_slot(save)
+
+    def stored(self, report: Stored, now: float) -> None:
+        save = self._saves[report.save_id]
+        save.stored[report.rank] = report.pages
+        if self._with_workers(save):
+            return
+        pages = [pages for _, pages in sorted(save.stored.items()) if pages is not None]
+        if save.abandoned or len(pages) < self._layout.num_ranks:
+            self._abandon(save, save.abandoned or SaveOutcome.WRITE_FAILED, now)
+        else:
+            save.publishing = True
+            self._outbox.directory.append(Publish(save.id, pages))
+
+    def ended(self, event: SaveEnded, now: float) -> None:
+        if save := self._saves.get(event.save_id):
+            self._end(save, event.outcome, now)
+
+    def end_step(self, now: float) -> None:
+        self._step += 1
+        for save in list(self._saves.values()):
+            if not self._is_late(save, DIRECTORY_PATIENCE_SECONDS, now):
+                break  # the rest are younger
+            if save.publishing:
+                save.stored.clear()  # it may yet be listed, so its objects must stay
+                self._end(save, SaveOutcome.DIRECTORY_ERROR, now)
+            elif not self._with_workers(save):
+                self._abandon(save, SaveOutcome.DIRECTORY_ERROR, now)
+
+    def late_pins(self, now: float) -> list[int]:
+        """The saves that have had their blocks for long enough."""
+        late = itertools.takewhile(
+            lambda save: self._is_late(save, PIN_PATIENCE_SECONDS, now), self._saves.values()
+        )
+        return [save.id for save in late if save.pinned]
+
+    def give_way(self, save_id: int, now: float) -> None:
+        self._abandon(self._saves[save_id], SaveOutcome.GAVE_WAY, now)
+
+    def reset(self, now: float, *, only_pinned: bool) -> None:
+        for save in list(self._saves.values()):
+            if save.pinned or not (only_pinned or save.publishing):
+                self._abandon(save, SaveOutcome.CACHE_RESET, now)
+
+    def leading_to(self, prompt: Prompt) -> dict[int, int]:
+        """The token counts of unpublished checkpoints that the prompt starts with, by save id."""
+        return {
+            save.id: len(save.prompt.tokens)
+            for save in self._saves.values()
+            if not save.abandoned and prompt.starts_with(save.prompt)
+        }
+
+    def is_worth_waiting_for(self, save_id: int, now: float) -> bool:
+        save = self._saves.get(save_id)
+        if save is None or save.abandoned:
+            return False
+        return not self._is_late(save, LOOKUP_PATIENCE_SECONDS, now)
+
+    def _is_late(self, save: Save, seconds: float, now: float) -> bool:
+        return now - save.started_at > seconds and self._step - save.started_step > MIN_STEPS
+
+    def _with_workers(self, save: Save) -> bool:
+        return save.start_tokens is not None and len(save.stored) < self._layout.num_ranks
+
+    def _abandon(self, save: Save, outcome: SaveOutcome, now: float) -> None:
+        if not self._with_workers(save):
+            self._outbox.directory.append(Abandon(save.id))
+            self._end(save, outcome, now)
+        elif not save.abandoned:
+            # Ranks may go on reading blocks that get reused. What they read is never published.
+            save.abandoned = outcome
+            self._unpin(save)
+            self._outbox.workers.append(CancelStore(save.id))
+
+    def _end(self, save: Save, outcome: SaveOutcome, now: float) -> None:
+        del self._saves[save.id]
+        self._unpin(save)
+        self._free_slot(save)
+        self._count(save.request_id, outcome, now)
+        pages = [page for groups in save.stored.values() for g in groups or () for page in g]
+        if outcome is SaveOutcome.PUBLISHED:
+            self._counters.saved_bytes += sum(page.length for page in pages)
+        elif pages:
+            self._outbox.workers.append(Delete(list({page.object_id for page in pages})))
+
+    def _unpin(self, save: Save) -> None:
+        if save.pinned:
+            save.pinned = False
+            self._outbox.unpin.append(save.id)
+
+    def _free_slot(self, save: Save) -> None:
+        if save.slot is not None:
+            self._free_slots.append(save.slot)
+            save.slot = None
+
+    def _count(self, request_id: str, outcome: SaveOutcome, now: float) -> None:
+        self._counters.saves[outcome] += 1
+        quiet_seconds = now - self._warned_at.get(outcome, -math.inf)
+        if outcome not in _ROUTINE and quiet_seconds >= WARNING_SECONDS:
+            self._warned_at[outcome] = now
+            text = (
+                f"request {request_id!r} was not checkpointed: {outcome} "
+                f"({self._counters.saves[outcome]} so far)"
+            )
+            self._outbox.log.append(LogLine(logging.WARNING, text))

@@ -1,0 +1,123 @@
+"""One request's way from arrival to admission."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from kvresume.bridge.accounting import Reason
+from kvresume.bridge.keys import Prompt
+from kvresume.bridge.manifest import Checkpoint
+from kvresume.bridge.messages import Loaded
+
+
+class State(StrEnum):
+    LOOKING_UP = "looking_up"
+    ANSWERED = "answered"
+    WAITING = "waiting"
+    RESERVED = "reserved"
+    COPYING = "copying"
+    READY = "ready"
+    ADMITTED = "admitted"
+    LOCAL_HIT = "local_hit"
+    COMPUTED = "computed"
+    CANCELLED = "cancelled"
+
+
+_NO_COPY = {State.LOCAL_HIT, State.COMPUTED, State.CANCELLED}
+
+TRANSITIONS: dict[State, set[State]] = {
+    # A timeout or a directory error is an answer with no checkpoint and a reason.
+    State.LOOKING_UP: {State.ANSWERED, *_NO_COPY},
+    # Back to LOOKING_UP: the checkpoint is gone, or the cache was reset.
+    State.ANSWERED: {State.WAITING, State.RESERVED, State.LOOKING_UP, *_NO_COPY},
+    State.WAITING: {State.RESERVED, State.LOOKING_UP, *_NO_COPY},
+    # Back to WAITING: the engine didn't hand over the blocks.
+    State.RESERVED: {State.COPYING, State.WAITING, State.LOOKING_UP, *_NO_COPY},
+    # A failed copy looks for a shorter checkpoint, or is answered with none.
+    State.COPYING: {State.READY, State.LOOKING_UP, State.ANSWERED, State.CANCELLED},
+    State.READY: {State.ADMITTED, State.CANCELLED},
+    State.ADMITTED: set(),
+    State.LOCAL_HIT: set(),
+    State.COMPUTED: set(),
+    State.CANCELLED: set(),
+}
+
+
+class Cause(StrEnum):
+    GPU_CAPACITY = "gpu_capacity"
+    COPIES = "copies"
+
+
+@dataclass
+class Wait:
+    cause: Cause
+    since: float
+    logged_at: float
+    detail: str
+
+
+@dataclass(frozen=True)
+class Question:
+    """A lookup or revalidation that the directory has yet to answer."""
+
+    ticket: int
+    deadline: float
+
+
+@dataclass(eq=False)
+class Restore:
+    request_id: str
+    holder: int
+    """Names its leases. Request ids won't do: they can come back while a release is queued."""
+    prompt: Prompt
+    max_tokens: int
+    """The most that a checkpoint may supply. The last token is computed, for its logits."""
+    resumed: bool
+    """It was preempted, and its prompt tokens have been counted before."""
+    state: State = State.LOOKING_UP
+
+    awaited_saves: dict[int, int] = field(default_factory=dict)
+    """Token counts of the unpublished saves that its first lookup holds back for, by id."""
+    question: Question | None = None
+    attempts: int = 1
+    looked_up_at: float = 0.0
+    checkpoint: Checkpoint | None = None
+    validated_at: float = 0.0
+    confirmed: bool = True
+    """The directory has listed the checkpoint since the request was last refused room."""
+
+    local_tokens: int = 0
+    wait: Wait | None = None
+    first_waited_at: float | None = None
+    offered_tokens: int = 0
+    restored_tokens: int = 0
+    loads: list[Loaded] = field(default_factory=list)
+
+    reason: Reason | None = None
+    lost_tokens: int = 0
+    """The length of the longest checkpoint that it may have missed for ``reason``."""
+    gave_up: bool = False
+
+    def move(self, state: State) -> None:
+        assert state in TRANSITIONS[self.state], f"a restore can't go from {self.state} to {state}"
+        self.state = state
+        # RESERVED keeps the wait, so that blocks withheld by the engine don't start a new one.
+        if state not in (State.WAITING, State.RESERVED):
+            self.wait = None
+
+    @property
+    def selected_tokens(self) -> int:
+        return min(self.checkpoint.num_tokens, self.max_tokens) if self.checkpoint else 0
+
+    @property
+    def needs_copy(self) -> bool:
+        """Its checkpoint is longer than what the GPU cache held when the engine last looked."""
+        return self.selected_tokens > self.local_tokens
+
+    def miss(self, reason: Reason, num_tokens: int) -> None:
+        if num_tokens >= self.lost_tokens:
+            self.reason, self.lost_tokens = reason, num_tokens
+
+    def give_up(self, reason: Reason) -> None:
+        if self.checkpoint:
+            self.miss(reason, self.selected_tokens)
+            self.checkpoint, self.gave_up = None, True
