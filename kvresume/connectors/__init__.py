@@ -1,0 +1,1 @@
+"""The outside world: vLLM, LMCache storage, the directory and the status server."""

@@ -1,0 +1,1 @@
+"""The directory, which finds the longest checkpoint that is a prefix of a prompt."""

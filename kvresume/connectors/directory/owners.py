@@ -1,0 +1,37 @@
+"""Tells the running engines of a store from dead ones, by locks that end with their process."""
+
+import fcntl
+import uuid
+from pathlib import Path
+
+
+class Owner:
+    def __init__(self, folder: Path) -> None:
+        self.name = uuid.uuid4().hex
+        self._folder = folder
+        # Locked before it has its name, so that nobody can take it for a dead engine's.
+        unnamed = folder / f".{self.name}"
+        self._file = unnamed.open("wb")
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        unnamed.rename(folder / self.name)
+
+    def is_alive(self, name: str) -> bool:
+        # The name comes from the store, so it is compared and never made into a path.
+        return name in self._living()
+
+    def close(self) -> None:
+        (self._folder / self.name).unlink(missing_ok=True)
+        self._file.close()
+
+    def _living(self) -> set[str]:
+        living = set()
+        for path in self._folder.glob("[!.]*"):
+            try:
+                with path.open("rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                path.unlink()
+            except BlockingIOError:
+                living.add(path.name)
+            except FileNotFoundError:
+                continue
+        return living

@@ -1,0 +1,110 @@
+"""The directory's SQLite file. docs/format.md describes the tables."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kvresume.bridge.manifest import FORMAT_VERSION
+
+BUSY_SECONDS = 2.0
+_APPLICATION_ID = int.from_bytes(b"KVRS")
+
+_SCHEMA = (
+    """CREATE TABLE checkpoints (
+        number INTEGER PRIMARY KEY,
+        id BLOB NOT NULL UNIQUE,
+        parent INTEGER,
+        writer TEXT,
+        anchor BLOB NOT NULL,
+        num_tokens INTEGER NOT NULL,
+        key BLOB NOT NULL,
+        model TEXT NOT NULL,
+        salt BLOB,
+        conversation TEXT NOT NULL,
+        bytes INTEGER NOT NULL,
+        children INTEGER NOT NULL DEFAULT 0,
+        created_at REAL NOT NULL,
+        used_at REAL NOT NULL)""",
+    "CREATE INDEX by_parent ON checkpoints (parent)",
+    "CREATE INDEX by_end ON checkpoints (anchor, num_tokens, key) WHERE writer IS NULL",
+    "CREATE INDEX leaves ON checkpoints (used_at) WHERE children = 0 AND writer IS NULL",
+    """CREATE TABLE manifests (
+        checkpoint INTEGER PRIMARY KEY REFERENCES checkpoints ON DELETE CASCADE,
+        manifest BLOB NOT NULL)""",
+    """CREATE TABLE boundaries (
+        key BLOB NOT NULL,
+        checkpoint INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
+        PRIMARY KEY (key, checkpoint)) WITHOUT ROWID""",
+    "CREATE INDEX boundaries_by_checkpoint ON boundaries (checkpoint)",
+    """CREATE TABLE objects (
+        checkpoint INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
+        id BLOB NOT NULL,
+        PRIMARY KEY (checkpoint, id)) WITHOUT ROWID""",
+    """CREATE TABLE leases (
+        owner TEXT NOT NULL,
+        holder INTEGER NOT NULL,
+        checkpoint INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
+        PRIMARY KEY (owner, holder, checkpoint)) WITHOUT ROWID""",
+    "CREATE INDEX leases_by_checkpoint ON leases (checkpoint)",
+    "CREATE TABLE totals (bytes INTEGER NOT NULL)",
+    "INSERT INTO totals VALUES (0)",
+    """CREATE TRIGGER added AFTER INSERT ON checkpoints BEGIN
+        UPDATE totals SET bytes = bytes + NEW.bytes;
+        UPDATE checkpoints SET children = children + 1 WHERE number = NEW.parent;
+    END""",
+    """CREATE TRIGGER removed AFTER DELETE ON checkpoints BEGIN
+        UPDATE totals SET bytes = bytes - OLD.bytes;
+        UPDATE checkpoints SET children = children - 1 WHERE number = OLD.parent;
+    END""",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+
+
+class FormatError(sqlite3.DatabaseError):
+    """A file that this release must not write to."""
+
+
+def connect(file: Path | None, journal_bytes: int) -> sqlite3.Connection:
+    """Open the directory, and create it if it is new. With no file it lives in memory."""
+    db = sqlite3.connect(
+        file or ":memory:", timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
+    )
+    try:
+        if _is_new(db):
+            db.execute("PRAGMA auto_vacuum = FULL")  # the file counts against the store's cap
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("PRAGMA foreign_keys = ON")
+        db.execute(f"PRAGMA journal_size_limit = {journal_bytes}")
+        db.execute(f"PRAGMA wal_autocheckpoint = {max(journal_bytes // 2 // 4096, 1)}")
+        with transaction(db):
+            if _is_new(db):  # another engine may have got here first
+                for statement in _SCHEMA:
+                    db.execute(statement)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+@contextmanager
+def transaction(db: sqlite3.Connection) -> Iterator[None]:
+    db.execute("BEGIN IMMEDIATE")
+    with db:
+        yield
+
+
+def _is_new(db: sqlite3.Connection) -> bool:
+    application, version, entries = db.execute(
+        """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
+        FROM pragma_application_id, pragma_user_version"""
+    ).fetchone()
+    if (application, version, entries) == (0, 0, 0):
+        return True
+    if application != _APPLICATION_ID:
+        raise FormatError("it is another program's database")
+    if version != FORMAT_VERSION:
+        raise FormatError(f"it has format {version}, and this release reads {FORMAT_VERSION}")
+    return False

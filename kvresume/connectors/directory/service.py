@@ -1,0 +1,196 @@
+"""Runs the bridge's directory commands on the side loop, and answers with events."""
+
+import asyncio
+import math
+import os
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from kvresume.bridge.accounting import SaveOutcome
+from kvresume.bridge.keys import Prefixes, Prompt
+from kvresume.bridge.manifest import MANIFEST_ID_BYTES, Page
+from kvresume.bridge.messages import (
+    Abandon,
+    Answered,
+    DirectoryCommand,
+    DirectoryEvent,
+    Drop,
+    Lookup,
+    Planned,
+    PlanSave,
+    Publish,
+    Release,
+    Revalidate,
+    Revalidated,
+    SaveEnded,
+    Unanswered,
+)
+from kvresume.connectors.directory.sqlite import Overlap, Plan, SqliteDirectory
+from kvresume.connectors.directory.store import retry_when_busy
+from kvresume.connectors.log import logger
+from kvresume.connectors.thread import JobThread
+
+T = TypeVar("T")
+WARNING_SECONDS = 30.0
+
+
+@dataclass
+class _Save:
+    task: asyncio.Task[None]
+    pages: asyncio.Future[list[list[list[Page]]]]
+
+
+class DirectoryService:
+    """Hashing and SQLite block, so they run on one thread, a call at a time and in order."""
+
+    def __init__(
+        self,
+        directory: SqliteDirectory,
+        prefixes_of: Callable[[Prompt], Prefixes | None],
+        loop: asyncio.AbstractEventLoop,
+        reply: Callable[[DirectoryEvent], None],
+    ) -> None:
+        """``prefixes_of`` returns None for a prompt that mustn't be cached."""
+        self._directory = directory
+        self._prefixes_of = prefixes_of
+        self._loop = loop
+        self._reply = reply
+        self.thread = JobThread("directory")
+        self._turn = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._questions: dict[int, asyncio.Task[None]] = {}  # by holder
+        self._leased: set[int] = set()
+        self._saves: dict[int, _Save] = {}
+        self._writers: dict[bytes, asyncio.Event] = {}  # by first key
+        self._warned_at = -math.inf
+
+    def send(self, commands: Sequence[DirectoryCommand]) -> None:
+        """May be called from any thread. It doesn't block."""
+        self._loop.call_soon_threadsafe(self._start, commands)
+
+    async def close(self, timeout_seconds: float) -> bool:
+        """Returns False if a call is stuck, in which case the directory must be left open."""
+        for task in [*self._questions.values(), *(save.task for save in self._saves.values())]:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=timeout_seconds)
+        return self.thread.close(timeout_seconds)
+
+    def _start(self, commands: Sequence[DirectoryCommand]) -> None:
+        for command in commands:
+            match command:
+                case Lookup(holder) | Revalidate(holder):
+                    self._cancel_question(holder)
+                    self._questions[holder] = self._spawn(self._answer(command))
+                case Release(holder):
+                    self._cancel_question(holder)
+                    if holder in self._leased:
+                        self._leased.remove(holder)
+                        self._spawn(self._call(self._directory.release, [holder]))
+                case Drop(manifest_id):
+                    self._spawn(self._call(self._directory.drop, manifest_id))
+                case PlanSave(save_id):
+                    pages = self._loop.create_future()
+                    task = self._spawn(self._save(command, pages))
+                    self._saves[save_id] = _Save(task, pages)
+                    task.add_done_callback(partial(self._forget_save, save_id))
+                case Publish(save_id) if save_id in self._saves:
+                    self._saves[save_id].pages.set_result(command.pages)
+                case Abandon(save_id) if save_id in self._saves:
+                    self._saves.pop(save_id).task.cancel()
+
+    def _forget_save(self, save_id: int, _: object) -> None:
+        self._saves.pop(save_id, None)
+
+    def _cancel_question(self, holder: int) -> None:
+        if task := self._questions.pop(holder, None):
+            task.cancel()
+
+    async def _answer(self, question: Lookup | Revalidate) -> None:
+        try:
+            if isinstance(question, Revalidate):
+                listed = await self._call(self._directory.is_listed, question.manifest_id)
+                self._reply(Revalidated(question.ticket, listed))
+                return
+            checkpoint = None
+            if prefixes := await self._call(self._prefixes_of, question.prompt):
+                self._leased.add(question.holder)
+                checkpoint = await self._call(
+                    self._directory.lookup, question.holder, prefixes, question.max_tokens
+                )
+            self._reply(Answered(question.ticket, checkpoint))
+        except Exception:
+            self._reply(Unanswered(question.ticket))
+            raise
+
+    async def _save(self, command: PlanSave, pages: asyncio.Future[list[list[list[Page]]]]) -> None:
+        manifest_id = os.urandom(MANIFEST_ID_BYTES)
+        outcome, plan = SaveOutcome.DIRECTORY_ERROR, None
+        try:
+            prefixes = await self._call(self._prefixes_of, command.prompt)
+            if prefixes is None:
+                outcome = SaveOutcome.UNCACHEABLE
+                return
+            answer = await self._plan(manifest_id, prefixes, command.prompt.conversation)
+            if isinstance(answer, SaveOutcome):
+                outcome = answer
+                return
+            plan = answer
+            self._writers[plan.first_key] = asyncio.Event()
+            self._reply(Planned(command.save_id, manifest_id, plan.start_tokens))
+            published = await self._call(self._directory.publish, plan, prefixes, await pages)
+            outcome = SaveOutcome.PUBLISHED if published else SaveOutcome.PARENT_GONE
+        finally:
+            # A cancelled call may have planned or published without our seeing it.
+            if outcome in (SaveOutcome.DIRECTORY_ERROR, SaveOutcome.PARENT_GONE):
+                self._spawn(self._call(self._directory.drop, manifest_id))
+            if plan:
+                self._writers.pop(plan.first_key).set()
+            self._reply(SaveEnded(command.save_id, outcome))
+
+    async def _plan(
+        self, manifest_id: bytes, prefixes: Prefixes, conversation: str | None
+    ) -> Plan | SaveOutcome:
+        """Waits out any save of the same pages, so as to extend it instead of repeating it."""
+        while True:
+            plan = await self._call(self._directory.plan, manifest_id, prefixes, conversation)
+            if not isinstance(plan, Overlap):
+                return plan
+            if writer := self._writers.get(plan.first_key):
+                await writer.wait()
+
+    async def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        # Calls queue at the lock, where cancelling one frees its prompt even if SQLite is stuck.
+        await self._turn.acquire()
+        result: asyncio.Future[T] = self._loop.create_future()
+
+        def finish(deliver: Callable[[], None]) -> None:
+            self._turn.release()
+            if not result.cancelled():
+                deliver()
+
+        def run() -> None:
+            try:
+                deliver = partial(result.set_result, retry_when_busy(function)(*arguments))
+            except Exception as error:
+                deliver = partial(result.set_exception, error)
+            self._loop.call_soon_threadsafe(finish, deliver)
+
+        self.thread.submit(run)
+        return await result
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        error = None if task.cancelled() else task.exception()
+        if error and time.monotonic() - self._warned_at >= WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            logger.warning("the directory failed: %s: %s", type(error).__name__, error)

@@ -1,0 +1,355 @@
+"""The directory on SQLite: a tree of checkpoints, evicted leaf by leaf.
+
+Calls block, and must come from one thread at a time. Engines on one host can share the file.
+"""
+
+import bisect
+import itertools
+import sqlite3
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from kvresume.bridge.accounting import SaveOutcome
+from kvresume.bridge.keys import Prefixes
+from kvresume.bridge.layout import Layout
+from kvresume.bridge.manifest import (
+    Checkpoint,
+    GroupPages,
+    Manifest,
+    ManifestError,
+    Page,
+    check_manifest,
+    decode_manifest,
+    encode_manifest,
+)
+from kvresume.connectors.directory.schema import transaction
+from kvresume.connectors.log import logger
+
+MAX_DAMAGED_MANIFESTS = 4
+"""In one lookup."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A checkpoint that has its room, and that lookups don't see yet."""
+
+    manifest_id: bytes
+    parent_id: bytes | None
+    start_tokens: int
+    conversation: str
+    first_key: bytes
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """An unpublished checkpoint of this engine starts with the same new page."""
+
+    first_key: bytes
+
+
+@dataclass(frozen=True)
+class _Match:
+    number: int
+    num_tokens: int
+
+
+class _StoreFullError(Exception):
+    pass
+
+
+class SqliteDirectory:
+    def __init__(
+        self,
+        db: sqlite3.Connection,
+        layout: Layout,
+        *,
+        model: str,
+        owner: str,
+        capacity_bytes: int,
+        count_own_size: bool,
+        evicted: Callable[[list[bytes]], None],
+    ) -> None:
+        """``evicted`` gets the ids of the objects that no checkpoint lists any more."""
+        self._db = db
+        self._layout = layout
+        self._model = model
+        self._owner = owner
+        self._capacity_bytes = capacity_bytes
+        self._count_own_size = count_own_size
+        self._evicted = evicted
+        self._writing: dict[bytes, bytes] = {}  # manifest id -> first key
+        self.used_bytes = 0
+
+    def lookup(self, holder: int, prefixes: Prefixes, max_tokens: int) -> Checkpoint | None:
+        # One token more, as a checkpoint of the whole prompt serves for all but its last token.
+        limit_tokens = min(max_tokens + 1, prefixes.num_tokens)
+        for _ in range(MAX_DAMAGED_MANIFESTS):
+            with transaction(self._db):
+                boundary, exact = self._longest(prefixes, limit_tokens)
+                match = exact or boundary
+                if match is None:
+                    return None
+                self._touch(match.number)
+                self._db.execute(
+                    "INSERT OR IGNORE INTO leases VALUES (?, ?, ?)",
+                    (self._owner, holder, match.number),
+                )
+                rows = self._chain(match.number)
+            chain: list[Manifest] = []
+            end_tokens = match.num_tokens
+            for index, (manifest_id, encoded) in enumerate(rows):
+                try:
+                    manifest = decode_manifest(encoded)
+                    check_manifest(manifest, end_tokens, prefixes, self._layout)
+                    parent_id = rows[index + 1][0] if index + 1 < len(rows) else None
+                    if (manifest.id, manifest.parent) != (manifest_id, parent_id):
+                        raise ManifestError("it is listed in the wrong place")
+                except ManifestError as error:
+                    logger.warning("dropping a damaged manifest: %s", error)
+                    self.drop(manifest_id)
+                    break
+                chain.append(manifest)
+                end_tokens = manifest.start_tokens
+            else:
+                return Checkpoint(chain[::-1], match.num_tokens)
+        return None
+
+    def is_listed(self, manifest_id: bytes) -> bool:
+        return self._number(manifest_id) is not None
+
+    def release(self, holders: Sequence[int]) -> None:
+        with transaction(self._db):
+            self._db.executemany(
+                "DELETE FROM leases WHERE owner = ? AND holder = ?",
+                [(self._owner, holder) for holder in holders],
+            )
+
+    def plan(
+        self, manifest_id: bytes, prefixes: Prefixes, conversation: str | None
+    ) -> Plan | Overlap | SaveOutcome:
+        """Make room for the pages of ``prefixes`` that aren't stored yet."""
+        object_ids: list[bytes] = []
+        try:
+            with transaction(self._db):
+                plan = self._plan(manifest_id, prefixes, conversation)
+                if isinstance(plan, Plan) and not self._make_room(object_ids):
+                    raise _StoreFullError  # rolls back: nothing is evicted in vain
+        except _StoreFullError:
+            return SaveOutcome.STORE_FULL
+        if isinstance(plan, Plan):
+            self._writing[manifest_id] = plan.first_key
+        self._removed(object_ids)
+        return plan
+
+    def publish(self, plan: Plan, prefixes: Prefixes, pages: list[list[list[Page]]]) -> bool:
+        """Returns False if its parent was dropped meanwhile. ``pages`` go by rank, then group."""
+        layout, start, end = self._layout, plan.start_tokens, prefixes.num_tokens
+        groups = tuple(
+            GroupPages(
+                first_block=layout.blocks(group, start, end).start,
+                keys=tuple(prefixes.keys(layout.page_ends(group, start, end))),
+                ranks=tuple(tuple(rank[group]) for rank in pages),
+            )
+            for group in range(len(layout.block_tokens))
+        )
+        manifest = Manifest(
+            plan.manifest_id,
+            plan.parent_id,
+            start,
+            end,
+            self._model,
+            prefixes.salt,
+            plan.conversation,
+            groups,
+        )
+        step = layout.boundary_tokens
+        boundaries = list(prefixes.keys(range(start + step, end + 1, step)))
+        with transaction(self._db):
+            number = self._number(plan.manifest_id)
+            if number is None:
+                return False
+            db = self._db
+            db.execute("INSERT INTO manifests VALUES (?, ?)", (number, encode_manifest(manifest)))
+            db.executemany(
+                "INSERT INTO boundaries VALUES (?, ?)", [(key, number) for key in boundaries]
+            )
+            db.executemany(
+                "INSERT INTO objects VALUES (?, ?)", [(number, o) for o in manifest.object_ids()]
+            )
+            db.execute("UPDATE checkpoints SET writer = NULL WHERE number = ?", (number,))
+        del self._writing[plan.manifest_id]
+        return True
+
+    def drop(self, manifest_id: bytes) -> None:
+        """Remove a checkpoint, published or not, and all that extend it."""
+        self._writing.pop(manifest_id, None)
+        with transaction(self._db):
+            rows = self._db.execute(
+                """WITH RECURSIVE family (number) AS (
+                    SELECT number FROM checkpoints WHERE id = ?
+                    UNION SELECT c.number FROM checkpoints c JOIN family f ON c.parent = f.number)
+                SELECT number FROM family""",
+                (manifest_id,),
+            ).fetchall()
+            object_ids = [item for (number,) in rows for item in self._remove(number)]
+        self._removed(object_ids)
+
+    def recover(self, is_alive: Callable[[str], bool]) -> None:
+        """Forget dead engines' leases and saves, and evict down to the cap. Sweep afterwards."""
+        with transaction(self._db):
+            owners = self._db.execute(
+                "SELECT owner FROM leases UNION SELECT writer FROM checkpoints WHERE writer NOTNULL"
+            ).fetchall()
+            dead = [(owner,) for (owner,) in owners if not is_alive(owner)]
+            self._db.executemany("DELETE FROM leases WHERE owner = ?", dead)
+            self._db.executemany("DELETE FROM checkpoints WHERE writer = ?", dead)
+            self._make_room([])
+        self._removed([])
+
+    def manifest_ids(self) -> set[bytes]:
+        return {identifier for (identifier,) in self._db.execute("SELECT id FROM checkpoints")}
+
+    def close(self) -> None:
+        try:
+            self._db.execute("DELETE FROM leases WHERE owner = ?", (self._owner,))
+        finally:
+            self._db.close()
+
+    def _longest(
+        self, prefixes: Prefixes, limit_tokens: int
+    ) -> tuple[_Match | None, _Match | None]:
+        """The last stored boundary of the prompt, and the longest checkpoint ending from there."""
+        step = self._layout.boundary_tokens
+        # Whoever stores a boundary has all the earlier ones, so they can be bisected.
+        anchor_tokens = step * bisect.bisect_left(
+            range(step, limit_tokens + 1, step),
+            True,
+            key=lambda end: self._at_boundary(prefixes.key(end)) is None,
+        )
+        anchor = prefixes.key(anchor_tokens)
+        number = self._at_boundary(anchor)
+        boundary = None if number is None else _Match(number, anchor_tokens)
+        ends = [
+            end
+            for (end,) in self._db.execute(
+                """SELECT DISTINCT num_tokens FROM checkpoints
+                WHERE anchor = ? AND num_tokens BETWEEN ? AND ? AND writer IS NULL ORDER BY 1""",
+                (anchor, anchor_tokens, limit_tokens),
+            )
+        ]
+        for end, key in reversed(list(zip(ends, prefixes.keys(ends), strict=True))):
+            row = self._db.execute(
+                """SELECT number FROM checkpoints
+                WHERE anchor = ? AND num_tokens = ? AND key = ? AND writer IS NULL""",
+                (anchor, end, key),
+            ).fetchone()
+            if row:
+                return boundary, _Match(row[0], end)
+        return boundary, None
+
+    def _plan(
+        self, manifest_id: bytes, prefixes: Prefixes, conversation: str | None
+    ) -> Plan | Overlap | SaveOutcome:
+        num_tokens, step = prefixes.num_tokens, self._layout.boundary_tokens
+        parent, exact = self._longest(prefixes, num_tokens)
+        longest = exact or parent
+        if longest and longest.num_tokens == num_tokens:
+            self._touch(longest.number)
+            return SaveOutcome.ALREADY_STORED
+        start_tokens = parent.num_tokens if parent else 0
+        first_key = prefixes.key(min(start_tokens + step, num_tokens))
+        if first_key in self._writing.values():
+            return Overlap(first_key)
+        parent_id = self._row(parent.number)[0] if parent else None
+        conversation = conversation or self._conversation(longest, prefixes)
+        now = time.time()
+        self._db.execute(
+            """INSERT INTO checkpoints (id, parent, writer, anchor, num_tokens, key, model, salt,
+                conversation, bytes, created_at, used_at)
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+            (
+                manifest_id,
+                parent.number if parent else None,
+                self._owner,
+                prefixes.key(num_tokens - num_tokens % step),
+                num_tokens,
+                prefixes.key(num_tokens),
+                self._model,
+                prefixes.salt,
+                conversation,
+                self._layout.size_bytes(start_tokens, num_tokens),
+                now,
+                now,
+            ),
+        )
+        return Plan(manifest_id, parent_id, start_tokens, conversation, first_key)
+
+    def _conversation(self, longest: _Match | None, prefixes: Prefixes) -> str:
+        """Extending all of a checkpoint continues its conversation. Branching off starts one."""
+        if longest:
+            _, num_tokens, key, conversation = self._row(longest.number)
+            if num_tokens <= prefixes.num_tokens and prefixes.key(num_tokens) == key:
+                return conversation
+        return uuid.uuid4().hex
+
+    def _make_room(self, object_ids: list[bytes]) -> bool:
+        while self._used_bytes() > self._capacity_bytes:
+            row = self._db.execute(
+                """SELECT number FROM checkpoints WHERE children = 0 AND writer IS NULL
+                AND NOT EXISTS (SELECT 1 FROM leases WHERE checkpoint = number)
+                ORDER BY used_at LIMIT 1"""
+            ).fetchone()
+            if row is None:
+                return False
+            object_ids += self._remove(row[0])
+        return True
+
+    def _used_bytes(self) -> int:
+        page_bytes, own_bytes = self._db.execute(
+            """SELECT bytes, (page_count - freelist_count) * page_size
+            FROM totals, pragma_page_count, pragma_freelist_count, pragma_page_size"""
+        ).fetchone()
+        return int(page_bytes + own_bytes * self._count_own_size)
+
+    def _remove(self, number: int) -> list[bytes]:
+        rows = self._db.execute("SELECT id FROM objects WHERE checkpoint = ?", (number,)).fetchall()
+        self._db.execute("DELETE FROM checkpoints WHERE number = ?", (number,))
+        return list(itertools.chain.from_iterable(rows))
+
+    def _removed(self, object_ids: list[bytes]) -> None:
+        if object_ids:
+            self._evicted(object_ids)
+        self.used_bytes = self._used_bytes()
+
+    def _chain(self, number: int) -> list[tuple[bytes, bytes]]:
+        """Each id and encoded manifest, from this checkpoint back to its root."""
+        return self._db.execute(
+            """WITH RECURSIVE chain (number, parent, id) AS (
+                SELECT number, parent, id FROM checkpoints WHERE number = ?
+                UNION SELECT c.number, c.parent, c.id FROM checkpoints c
+                    JOIN chain ON c.number = chain.parent)
+            SELECT id, coalesce(CAST(manifest AS BLOB), x'') FROM chain
+            LEFT JOIN manifests ON checkpoint = number ORDER BY number DESC""",
+            (number,),
+        ).fetchall()
+
+    def _at_boundary(self, key: bytes) -> int | None:
+        row = self._db.execute("SELECT checkpoint FROM boundaries WHERE key = ?", (key,)).fetchone()
+        return row[0] if row else None
+
+    def _number(self, manifest_id: bytes) -> int | None:
+        query = "SELECT number FROM checkpoints WHERE id = ?"
+        row = self._db.execute(query, (manifest_id,)).fetchone()
+        return row[0] if row else None
+
+    def _row(self, number: int) -> tuple[bytes, int, bytes, str]:
+        query = "SELECT id, num_tokens, key, conversation FROM checkpoints WHERE number = ?"
+        row: tuple[bytes, int, bytes, str] = self._db.execute(query, (number,)).fetchone()
+        return row
+
+    def _touch(self, number: int) -> None:
+        """Its ancestors need no touch: they can't be evicted before it is."""
+        query = "UPDATE checkpoints SET used_at = ? WHERE number = ?"
+        self._db.execute(query, (time.time(), number))

@@ -1,0 +1,52 @@
+"""How one rank divides its share of ``host_memory``."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvresume.connectors.lmcache.host import aligned
+
+OBJECT_BYTES = 2**20
+"""LMCache's file adapter is several times slower on smaller objects, so small pages are packed."""
+MAX_BATCH_BYTES = 32 * 2**20
+MAX_SLOTS = 64
+
+
+def pages_per_object(page_bytes: int) -> int:
+    return -(-OBJECT_BYTES // page_bytes)
+
+
+@dataclass(frozen=True)
+class HostBudget:
+    total_bytes: int
+    page_bytes: Sequence[int]
+    """By group."""
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(aligned(size) for size in self.page_bytes)
+
+    @property
+    def num_slots(self) -> int:
+        return max(1, min(MAX_SLOTS, self.total_bytes // 8 // self.slot_bytes))
+
+    @property
+    def object_room_bytes(self) -> int:
+        return self.total_bytes - self.num_slots * self.slot_bytes
+
+    @property
+    def unwritten_bytes(self) -> int:
+        """The most that may wait for a slow folder, so that loads always find room."""
+        return self.object_room_bytes // 2
+
+    @property
+    def batch_bytes(self) -> int:
+        return max(self._largest_object_bytes, min(MAX_BATCH_BYTES, self.object_room_bytes // 4))
+
+    @property
+    def minimum_bytes(self) -> int:
+        """Four objects, besides the slots: two being written, one being read, one to spare."""
+        return 5 * self._largest_object_bytes + self.slot_bytes
+
+    @property
+    def _largest_object_bytes(self) -> int:
+        return max(aligned(pages_per_object(size) * size) for size in self.page_bytes)

@@ -1,0 +1,146 @@
+"""Restores: folder -> host memory -> checksum -> reserved blocks."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import xxhash
+
+from kvresume.bridge.manifest import Page
+from kvresume.bridge.messages import Load, Loaded, Segment
+from kvresume.connectors.lmcache.folder import TASK_SECONDS, FolderError, PageFolder
+from kvresume.connectors.lmcache.host import HostMemory, HostObject
+from kvresume.connectors.log import logger
+from kvresume.connectors.pages import Batch, GroupCache, Mark, open_lane
+from kvresume.connectors.thread import JobThread
+
+
+def checksum(page: torch.Tensor) -> int:
+    return xxhash.xxh3_64_intdigest(page.numpy().data)
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    manifest_id: bytes
+    page: Page
+    block_id: int
+    num_tokens: int
+
+
+class _DamagedError(Exception):
+    def __init__(self, manifest_id: bytes) -> None:
+        self.manifest_id = manifest_id
+
+
+class Loader:
+    def __init__(
+        self,
+        rank: int,
+        caches: Sequence[GroupCache],
+        host: HostMemory,
+        batch_bytes: int,
+        report: Callable[[Loaded], None],
+    ) -> None:
+        self._rank = rank
+        self._caches = caches
+        self._host = host
+        self._batch_bytes = batch_bytes
+        self._report = report
+        self._lane = open_lane(caches[0].device, batch_bytes)
+        self.folder: PageFolder | None = None
+        self.thread = JobThread("load")
+
+    def submit(self, job: Load, after: Mark) -> None:
+        self.thread.submit(partial(self._run, job, after))
+
+    def _run(self, job: Load, after: Mark) -> None:
+        report = Loaded(job.request_id, self._rank, ok=False)
+        try:
+            if job.segments is not None:
+                store_tokens = self._load(job.segments, after)
+                report = Loaded(job.request_id, self._rank, ok=True, store_tokens=store_tokens)
+        except _DamagedError as error:
+            report = Loaded(job.request_id, self._rank, False, damaged_manifest=error.manifest_id)
+        except FolderError as error:
+            logger.warning("request %r could not load its pages: %s", job.request_id, error)
+        finally:
+            self._report(report)
+
+    def _load(self, segments: Sequence[Segment], after: Mark) -> int:
+        store_tokens: Counter[int] = Counter()
+        for group, cache in enumerate(self._caches):
+            wanted = [
+                _Wanted(segment.manifest_id, *entry)
+                for segment in segments
+                if segment.group == group
+                for entry in zip(
+                    segment.pages[self._rank], segment.block_ids, segment.page_tokens, strict=True
+                )
+            ]
+            from_folder: set[bytes] = set()
+            batch_pages = self._batch_bytes // cache.page_bytes
+            done = 0
+            while done < len(wanted):
+                done += self._load_batch(
+                    cache, wanted[done : done + batch_pages], from_folder, after
+                )
+            store_tokens[group] = sum(
+                entry.num_tokens for entry in wanted if entry.page.object_id in from_folder
+            )
+        return max(store_tokens.values())
+
+    def _load_batch(
+        self, cache: GroupCache, wanted: list[_Wanted], from_folder: set[bytes], after: Mark
+    ) -> int:
+        """Load as many of these pages as host memory has room for, and return how many."""
+        held: dict[bytes, HostObject] = {}
+        unread: list[HostObject] = []
+        try:
+            wanted = wanted[: self._hold(wanted, held, unread)]
+            if unread:
+                assert self.folder
+                for item, found in zip(unread, self.folder.read(unread), strict=True):
+                    item.in_folder = found
+                    from_folder.add(item.id)
+            absent = {item.id for item in unread if not item.in_folder}
+            pages = []
+            for entry in wanted:
+                page = entry.page
+                data = held[page.object_id].data[page.offset : page.offset + page.length]
+                if (
+                    page.object_id in absent
+                    or len(data) != cache.page_bytes
+                    or checksum(data) != page.checksum
+                ):
+                    self._host.delete([page.object_id])
+                    raise _DamagedError(entry.manifest_id)
+                pages.append(data)
+            self._lane.load(Batch(cache, [entry.block_id for entry in wanted], pages), after)
+            return len(wanted)
+        finally:
+            self._host.delete(item.id for item in unread if not item.in_folder)
+            self._host.release(held.values())
+
+    def _hold(
+        self, wanted: list[_Wanted], held: dict[bytes, HostObject], unread: list[HostObject]
+    ) -> int:
+        for count, entry in enumerate(wanted):
+            object_id = entry.page.object_id
+            if object_id in held:
+                continue
+            item = self._host.find(object_id)
+            if item is None:
+                if self.folder is None:
+                    raise _DamagedError(entry.manifest_id)
+                # Waiting while holding other objects could deadlock with the saver.
+                wait_seconds = 0 if held else 2 * TASK_SECONDS
+                item = self._host.allocate(object_id, entry.page.object_bytes, wait_seconds)
+                if item is None and held:
+                    return count
+                if item is None:
+                    raise FolderError("host memory stayed full of unwritten pages")
+                unread.append(item)
+            held[object_id] = item
+        return len(wanted)

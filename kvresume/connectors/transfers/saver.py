@@ -1,0 +1,212 @@
+"""Checkpoints: pinned blocks -> host memory -> folder."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from kvresume.bridge.manifest import Page, object_id, object_writer
+from kvresume.bridge.messages import Capture, Copied, Store, Stored
+from kvresume.connectors.lmcache.folder import TASK_SECONDS, FolderError, PageFolder
+from kvresume.connectors.lmcache.host import HostMemory, HostObject
+from kvresume.connectors.log import logger
+from kvresume.connectors.pages import Batch, GroupCache, Mark, open_lane
+from kvresume.connectors.thread import JobThread
+from kvresume.connectors.transfers.budget import HostBudget, pages_per_object
+from kvresume.connectors.transfers.loader import checksum
+
+
+@dataclass
+class _Slot:
+    pages: list[torch.Tensor]
+    """By group."""
+    holds: Capture | None = None
+
+
+@dataclass
+class _Progress:
+    job: Store
+    pages: list[list[Page]]
+    object_ids: list[bytes] = field(default_factory=list)
+    failed: bool = False
+
+
+class Saver:
+    """One thread copies and another writes, so blocks are released without waiting for the disk."""
+
+    def __init__(
+        self,
+        rank: int,
+        num_ranks: int,
+        caches: Sequence[GroupCache],
+        host: HostMemory,
+        budget: HostBudget,
+        report: Callable[[Copied | Stored], None],
+    ) -> None:
+        self._rank = rank
+        self._num_ranks = num_ranks
+        self._caches = caches
+        self._host = host
+        self._budget = budget
+        self._report = report
+        self._lane = open_lane(caches[0].device, budget.batch_bytes)
+        self._slots = [self._new_slot(index) for index in range(budget.num_slots)]
+        self._saves: dict[int, _Progress] = {}
+        self._unwritten_bytes = 0
+        self._written = threading.Condition()
+        self._folder_works = True
+        self.folder: PageFolder | None = None
+        self.copier = JobThread("save")
+        self.writer = JobThread("write")
+
+    def capture(self, job: Capture) -> None:
+        slot = self._slots[job.slot]
+        for group, block_id in job.block_ids.items():
+            self._caches[group].capture(block_id, slot.pages[group])
+        slot.holds = job
+
+    def submit(self, job: Store, after: Mark) -> None:
+        self._saves[job.save_id] = _Progress(job, [[] for _ in self._caches])
+        self.copier.submit(partial(self._copy, self._saves[job.save_id], after))
+
+    def cancel(self, save_id: int) -> None:
+        if save := self._saves.get(save_id):
+            save.failed = True
+
+    def delete(self, object_ids: Sequence[bytes]) -> None:
+        """In line with the saves, so that room is made before the pages that need it arrive."""
+        self.copier.submit(partial(self._host.delete, object_ids))
+        # Another engine may have written them, with more ranks than this one has.
+        own = [
+            item for item in object_ids if object_writer(item)[1] % self._num_ranks == self._rank
+        ]
+        self.copier.submit(partial(self.writer.submit, partial(self._delete_files, own)))
+
+    def _new_slot(self, index: int) -> _Slot:
+        pages = []
+        for group, cache in enumerate(self._caches):
+            item = self._host.allocate(f"slot {index} {group}".encode(), cache.page_bytes, 0)
+            assert item
+            pages.append(item.data)
+        return _Slot(pages)
+
+    def _copy(self, save: _Progress, after: Mark) -> None:
+        try:
+            for group, block_ids in enumerate(save.job.block_ids):
+                self._copy_blocks(save, group, block_ids, after)
+            if save.job.slot is not None:
+                self._copy_slot(save, self._slots[save.job.slot], after)
+        except Exception:
+            save.failed = True
+            raise
+        finally:
+            self._report(Copied(save.job.save_id, self._rank))
+            self.writer.submit(partial(self._finish, save))
+
+    def _copy_blocks(self, save: _Progress, group: int, block_ids: list[int], after: Mark) -> None:
+        cache = self._caches[group]
+        done = 0
+        while done < len(block_ids) and not save.failed:
+            items = list(self._allocate(save, cache.page_bytes, len(block_ids) - done))
+            pages = [page for item in items for page in item.data.split(cache.page_bytes)]
+            batch = Batch(cache, block_ids[done : done + len(pages)], pages)
+            self._fill(save, group, items, partial(self._lane.save, batch, after))
+            done += len(pages)
+
+    def _copy_slot(self, save: _Progress, slot: _Slot, after: Mark) -> None:
+        if slot.holds is None or slot.holds.save_id != save.job.save_id:
+            save.failed = True
+            return
+        if after:
+            after.synchronize()  # the capture was queued before it, on the same stream
+        for group in slot.holds.block_ids:
+            for item in self._allocate(save, self._caches[group].page_bytes, 1):
+                self._fill(save, group, [item], partial(item.data.copy_, slot.pages[group]))
+
+    def _allocate(self, save: _Progress, page_bytes: int, num_pages: int) -> Iterator[HostObject]:
+        """Objects for up to one batch of pages. If there is room for none, the save fails."""
+        # Equal objects can't fragment memory, which matters when nothing may be evicted.
+        object_pages = pages_per_object(page_bytes) if self.folder else 1
+        batch_bytes = 0
+        while num_pages > 0 and not save.failed:
+            size_bytes = min(object_pages, num_pages) * page_bytes
+            if batch_bytes + size_bytes > self._budget.batch_bytes:
+                return
+            identifier = object_id(save.job.manifest_id, self._rank, len(save.object_ids))
+            # Waiting while holding other objects could deadlock with the loader.
+            item = self._allocate_one(identifier, size_bytes, 0 if batch_bytes else TASK_SECONDS)
+            if item is None:
+                save.failed |= batch_bytes == 0
+                return
+            save.object_ids.append(identifier)
+            batch_bytes += size_bytes
+            num_pages -= object_pages
+            yield item
+
+    def _allocate_one(
+        self, identifier: bytes, size_bytes: int, wait_seconds: float
+    ) -> HostObject | None:
+        limit_bytes = self._budget.unwritten_bytes - size_bytes
+        with self._written:
+            if not self._written.wait_for(
+                lambda: self._unwritten_bytes <= limit_bytes, wait_seconds
+            ):
+                return None
+        item = self._host.allocate(identifier, size_bytes, wait_seconds)
+        if item:
+            with self._written:
+                self._unwritten_bytes += size_bytes
+        return item
+
+    def _fill(
+        self, save: _Progress, group: int, items: list[HostObject], copy: Callable[[], object]
+    ) -> None:
+        page_bytes = self._caches[group].page_bytes
+        try:
+            if items:
+                with torch.inference_mode():
+                    copy()
+            save.pages[group] += [
+                Page(item.id, len(item.data), index * page_bytes, page_bytes, checksum(page))
+                for item in items
+                for index, page in enumerate(item.data.split(page_bytes))
+            ]
+        finally:
+            self.writer.submit(partial(self._write, save, items))
+
+    def _write(self, save: _Progress, items: list[HostObject]) -> None:
+        try:
+            if self.folder and not save.failed:
+                self.folder.write(items)
+                self._folder_works = True
+                for item in items:
+                    item.in_folder = True
+        except Exception as error:
+            save.failed = True
+            if self._folder_works:
+                logger.warning("pages can't be written: %s", error)
+            self._folder_works = False
+        finally:
+            self._host.release(items)
+            with self._written:
+                self._unwritten_bytes -= sum(len(item.data) for item in items)
+                self._written.notify_all()
+
+    def _finish(self, save: _Progress) -> None:
+        del self._saves[save.job.save_id]
+        failed = save.failed
+        try:
+            if failed:
+                self._host.delete(save.object_ids)
+                self._delete_files(save.object_ids)
+        finally:
+            self._report(Stored(save.job.save_id, self._rank, None if failed else save.pages))
+
+    def _delete_files(self, object_ids: Sequence[bytes]) -> None:
+        if self.folder and object_ids:
+            try:
+                self.folder.delete(object_ids)
+            except FolderError as error:
+                logger.debug("the next start will remove %d files: %s", len(object_ids), error)

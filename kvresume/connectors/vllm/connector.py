@@ -1,0 +1,247 @@
+"""The class that vLLM loads. It starts each side, and keeps their faults from reaching vLLM."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
+
+from kvresume.bridge.accounting import Counters
+from kvresume.bridge.layout import Layout
+from kvresume.bridge.messages import Load, Outbox
+from kvresume.connectors.log import logger
+from kvresume.connectors.loop import SideLoop
+from kvresume.connectors.status import StatusServer
+from kvresume.connectors.vllm import compat
+from kvresume.connectors.vllm.scheduler_side import Engine, SchedulerSide
+from kvresume.connectors.vllm.wire import RankReady, RankUnable, StepJobs, StepReports
+from kvresume.connectors.vllm.worker_side import WorkerSide
+from kvresume.settings import bad_setting, parse_settings
+
+T = TypeVar("T")
+STATUS_SECONDS = 60.0
+Finished = tuple[bool, dict[str, Any] | None]
+
+
+class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
+    clock: Callable[[], float] = staticmethod(time.monotonic)
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
+        super().__init__(vllm_config, role, *([kv_cache_config] if kv_cache_config else []))
+        transfer_config = vllm_config.kv_transfer_config
+        self.settings = parse_settings(transfer_config.kv_connector_extra_config)
+        if transfer_config.kv_role != "kv_both":
+            raise bad_setting("kv_role", transfer_config.kv_role, "'kv_both'")
+        self._config, self._cache_config = vllm_config, kv_cache_config
+        self._support = compat.check_engine()
+        self._off_reason = (
+            compat.unsupported_reason(vllm_config, kv_cache_config)
+            if self._support.has("checkpoints")
+            else "this vLLM lacks what checkpoints need"
+        )
+        self._manager = self._pool = None
+        self._outbox, self._counters = Outbox(), Counters()
+        self._side_loop: SideLoop | None = None
+        self.status_server = StatusServer(self.report_status)
+        self.scheduler_side: SchedulerSide | None = None
+        self.worker_side: WorkerSide | None = None
+        if role == KVConnectorRole.SCHEDULER:
+            self._create_in_scheduler(transfer_config)
+
+    def report_status(self) -> dict[str, Any]:
+        """What ``GET /status`` returns. Safe to call from any thread."""
+        status = {
+            "enabled": self._off_reason is None and self.scheduler_side is not None,
+            "off_reason": self._off_reason,
+            **dataclasses.asdict(self._counters),
+            "waiting": [],
+        }
+        if self.scheduler_side and not self._off_reason:
+            status |= self.scheduler_side.status()
+        return status
+
+    def shutdown(self) -> None:
+        side_loop, self._side_loop = self._side_loop, None
+        try:
+            if self.worker_side:
+                self.worker_side.close()
+            if side_loop:
+                side_loop.run(self.status_server.close(), STATUS_SECONDS)
+                if self.scheduler_side:
+                    self.scheduler_side.close()
+                side_loop.close()
+        except Exception:
+            logger.exception("shutdown was not clean")
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    # The scheduler's start-up.
+
+    def _create_in_scheduler(self, transfer_config: Any) -> None:
+        if folder := self.settings.folder:
+            try:
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            except OSError as error:
+                accepted = f"'memory' or a folder that can be created ({error.strerror})"
+                raise bad_setting("store", self.settings.store, accepted) from None
+        if self._support.missing:
+            logger.warning("this vLLM is missing APIs, so we go on %s", self._support)
+        if self._off_reason and self._support.has("checkpoints"):
+            logger.warning("checkpoints are off: %s", self._off_reason)
+        if self._support.has("restores") and transfer_config.kv_load_failure_policy != "recompute":
+            # The scheduler reads this just after it has created us.
+            transfer_config.kv_load_failure_policy = "recompute"
+            logger.info("set kv_load_failure_policy to 'recompute': no load may fail a request")
+        self._side_loop = SideLoop()
+        if self.settings.status_port is not None:
+            start = self.status_server.start(self.settings.status_host, self.settings.status_port)
+            self._side_loop.run(start, STATUS_SECONDS)
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        self._manager, self._pool = kv_cache_manager, kv_cache_manager.block_pool
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        self._pool = gpu_block_pool
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Any]) -> None:
+        self.set_xfer_handshake_metadata(metadata)
+
+    def set_xfer_handshake_metadata(self, metadata: Mapping[Any, RankReady | RankUnable]) -> None:
+        """The last step of start-up: only the workers know what a page really looks like."""
+        if self._off_reason or self.scheduler_side:
+            return
+        ranks = sorted(
+            (rank for rank in metadata.values() if isinstance(rank, RankReady)),
+            key=lambda rank: rank.rank,
+        )
+        if unable := [rank for rank in metadata.values() if isinstance(rank, RankUnable)]:
+            self._off_reason = unable[0].reason
+        elif [rank.rank for rank in ranks] != list(range(self._config.parallel_config.world_size)):
+            self._off_reason = "this executor doesn't put all ranks under one scheduler"
+        elif len({rank.hostname for rank in ranks}) > 1:
+            self._off_reason = "ranks on several hosts are not supported"
+        elif self._pool is None:
+            self._off_reason = "vLLM didn't bind its block pool"
+        if self._off_reason:
+            logger.warning("checkpoints are off: %s", self._off_reason)
+            return
+        page_bytes = tuple(tuple(rank.budget.page_bytes) for rank in ranks)
+        layout = Layout(compat.block_tokens(self._cache_config), page_bytes)
+        engine = Engine(self._config, self._support, layout, ranks, self._pool, self._manager)
+        assert self._side_loop
+        self.scheduler_side = SchedulerSide(
+            self.settings, engine, self._side_loop, self._outbox, self._counters, self.clock
+        )
+
+    # The scheduler's calls.
+
+    def on_new_request(self, request: Any) -> None:
+        self._guarded(lambda side: side.new_request(request), None)
+
+    def may_load_async(self, request: Any) -> bool:
+        return self._guarded(lambda _: not compat.skips_cache(request), False)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        def match(side: SchedulerSide) -> tuple[int | None, bool]:
+            answer = side.matched_tokens(request, num_computed_tokens)
+            return answer, bool(answer)
+
+        return self._guarded(match, (0, False))
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        jobs = self._outbox.workers
+        num_jobs = len(jobs)
+        self._guarded(lambda side: side.allocated(request, blocks, num_external_tokens), None)
+        if num_external_tokens and len(jobs) == num_jobs:
+            jobs.append(Load(request.request_id, None))
+
+    def build_connector_meta(self, scheduler_output: Any) -> StepJobs:
+        self._guarded(lambda side: side.end_pass(scheduler_output.num_scheduled_tokens), None)
+        jobs, self._outbox.workers = self._outbox.workers, []
+        return StepJobs(jobs)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if reports := getattr(connector_output, "kv_connector_worker_meta", None):
+            self._guarded(lambda side: side.worker_reports(reports), None)
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> Finished:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
+    ) -> Finished:
+        # vLLM frees the request's blocks at once. Our pins keep those that a save still reads.
+        restored_tokens = self._guarded(lambda side: side.finished(request, block_ids), 0)
+        return False, {"kvresume": {"restored_tokens": restored_tokens}}
+
+    def has_pending_block_frees(self) -> bool:
+        return self._guarded(SchedulerSide.will_free_blocks, False)
+
+    def has_pending_push_work(self) -> bool:
+        return self._guarded(SchedulerSide.needs_steps, False)
+
+    def reset_cache(self) -> bool:
+        self._guarded(SchedulerSide.reset, None)
+        return True
+
+    def _guarded(self, call: Callable[[SchedulerSide], T], when_off: T) -> T:
+        """After a bug of ours no state can be trusted, so vLLM goes on as if we weren't there.
+
+        Loads in flight still end, as the workers report them to vLLM themselves, and no save in
+        flight is published.
+        """
+        if self._off_reason or self.scheduler_side is None:
+            return when_off
+        try:
+            return call(self.scheduler_side)
+        except Exception as error:
+            self._off_reason = f"internal error ({type(error).__name__})"
+            logger.exception("checkpoints are off until the next start, after an internal error")
+            self.scheduler_side.pins.unpin_all()
+            return when_off
+
+    # The workers' calls.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        if self._off_reason:
+            return
+        if self.worker_side:
+            self.worker_side.close()
+        self.worker_side = WorkerSide(self.settings, self._config, self._cache_config, kv_caches)
+
+    def get_handshake_metadata(self) -> RankReady | RankUnable | None:
+        return self.worker_side.handshake if self.worker_side else None
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        return compat.transfer_results(*self._end_step())
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        """What engines without ``get_transfer_results`` call."""
+        return None, self._end_step()[0]
+
+    def build_connector_worker_meta(self) -> StepReports | None:
+        return self.worker_side.take_reports() if self.worker_side else None
+
+    def _end_step(self) -> tuple[set[str], set[str]]:
+        """Every runner gets here after the forward pass, also in steps that have none."""
+        if self.worker_side is None:
+            return set(), set()
+        return self.worker_side.end_step(self._connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """Loads start with the step's other jobs, in ``_end_step``."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only when all its layers are loaded."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
+        """Pages are saved with all their layers together."""
+
+    def wait_for_save(self) -> None:
+        """Saves read pinned blocks, so no step waits for them."""

@@ -1,0 +1,139 @@
+"""The namespace: everything besides a request that changes KV bytes."""
+
+import dataclasses
+import json
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import vllm
+
+from kvresume.bridge.keys import Prefixes, Prompt, digest
+from kvresume.bridge.layout import Layout
+from kvresume.connectors.log import logger
+from kvresume.connectors.vllm.compat import settings_of
+from kvresume.connectors.weights import Adapters, UnknownWeightsError, Weights
+
+_FILE_LOAD_FORMATS = {
+    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "gguf"),
+    *("bitsandbytes", "runai_streamer", "runai_streamer_sharded", "sharded_state"),
+}
+_WHERE_NOT_WHAT = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
+_FIELDS = {
+    "model_config": (
+        *("dtype", "quantization", "quantization_config", "model_impl", "model_class_overrides"),
+        *("disable_sliding_window", "code_revision"),
+        "max_model_len",  # LongRoPE picks its factors by it
+    ),
+    "cache_config": (
+        *("cache_dtype", "kv_cache_dtype_skip_layers", "kv_cache_layout", "sliding_window"),
+        *("kv_sharing_fast_prefill", "mamba_cache_dtype", "mamba_ssm_cache_dtype"),
+    ),
+    "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size"),
+    "attention_config": ("use_non_causal", "indexer_kv_dtype"),
+    "load_config": ("load_format", "ignore_patterns"),
+    "lora_config": ("lora_dtype", "target_modules", "enable_tower_connector_lora"),
+}
+_MEDIA_FIELDS = (
+    *("mm_processor_kwargs", "media_io_kwargs", "mm_device_do_normalize", "mm_hasher_algorithm"),
+    *("mm_encoder_attn_dtype", "mm_encoder_fp8_scale_path"),
+    *("video_pruning_rate", "video_pruning_method"),
+)
+_ENVIRONMENT = (
+    *("VLLM_BATCH_INVARIANT", "VLLM_FLOAT32_MATMUL_PRECISION", "VLLM_KV_CACHE_LAYOUT"),
+    *("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "K_SCALE_CONSTANT", "V_SCALE_CONSTANT"),
+)
+
+
+class Namespace:
+    def __init__(
+        self, vllm_config: Any, layout: Layout, page_formats: Sequence[bytes], folder: Path | None
+    ) -> None:
+        """With no folder nothing outlives the process, so the weights needn't be read."""
+        weights = Weights(folder / "digests") if folder else None
+        started_ns = _started_ns(vllm_config)
+        self.key = os.urandom(32)
+        self.private = True
+        if weights:
+            try:
+                self.key = digest(
+                    _weights_digest(weights, vllm_config, started_ns),
+                    _engine_settings(vllm_config),
+                    layout.block_tokens,
+                    layout.page_bytes,
+                    page_formats,
+                )
+                self.private = False
+            except (UnknownWeightsError, OSError, ValueError) as error:
+                logger.warning("checkpoints will serve this run only: %s", error)
+        # An adapter can then be swapped under a running request, and nothing tells us.
+        swappable = vllm.envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
+        self._adapters = Adapters(None if swappable else weights, started_ns)
+
+    def move(self) -> None:
+        """The weights may have been replaced by ones that we can't know."""
+        self.key, self.private = os.urandom(32), True
+        self._adapters = Adapters(None, 0)
+
+    def prefixes_of(self, prompt: Prompt) -> Prefixes | None:
+        """It hashes and reads files, so it runs on the directory's thread."""
+        if prompt.adapter is None:
+            return Prefixes(prompt)
+        identity = self._adapters.identify(prompt.adapter)
+        return Prefixes(prompt, identity) if identity else None
+
+
+def _started_ns(vllm_config: Any) -> int:
+    """vLLM's instance id is the time when its config was made, before any weights were read."""
+    instance_id = str(vllm_config.instance_id)
+    return int(instance_id) if instance_id.isdecimal() else time.time_ns()
+
+
+def _weights_digest(weights: Weights, vllm_config: Any, started_ns: int) -> bytes:
+    model, load = vllm_config.model_config, vllm_config.load_config
+    if load.load_format not in _FILE_LOAD_FORMATS:
+        raise UnknownWeightsError(f"load format {load.load_format!r} has no files that we can read")
+    source = getattr(model, "model_weights", None) or model.model
+    if Path(source).exists():
+        return weights.identify(Path(source).absolute(), started_ns)
+    if "://" in source or vllm.envs.VLLM_USE_MODELSCOPE:
+        raise UnknownWeightsError("the weights come from neither a folder nor the Hugging Face Hub")
+    snapshot = huggingface_hub.snapshot_download(
+        source,
+        revision=model.revision,
+        cache_dir=load.download_dir,
+        local_files_only=True,
+        ignore_patterns="*",
+    )
+    # A snapshot is filled during start-up, but its files are never replaced.
+    return weights.identify(Path(snapshot), None)
+
+
+def _engine_settings(vllm_config: Any) -> str:
+    model = vllm_config.model_config
+    settings = {
+        "vllm": vllm.__version__,
+        "model": model.hf_config.to_dict(),
+        "media": settings_of(model.multimodal_config, *_MEDIA_FIELDS),
+        "environment": {name: os.environ.get(name) for name in _ENVIRONMENT},
+        "additional": vllm_config.additional_config,
+    }
+    for section, names in _FIELDS.items():
+        settings[section] = settings_of(getattr(vllm_config, section, None), *names)
+    return json.dumps(_plain(settings), sort_keys=True)
+
+
+def _plain(value: Any) -> Any:
+    """JSON that reads the same in every process, wherever the model lies."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = settings_of(value)
+    if isinstance(value, dict):
+        return {str(k): _plain(v) for k, v in value.items() if k not in _WHERE_NOT_WHAT}
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, str | int | float | None) else str(value)

@@ -1,0 +1,50 @@
+"""Keeps GPU blocks from being reused while a save reads them."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+class Pins:
+    def __init__(self, pool: Any, before_reset: Callable[[], None]) -> None:
+        self._pool = pool
+        self._block_ids: dict[int, Sequence[Sequence[int]]] = {}  # by save, then by group
+        self._counts: Counter[int] = Counter()
+
+        # vLLM refuses to reset its cache while any block is held, and asks connectors only
+        # afterwards. A refused reset after a weight update would leave stale KV in use.
+        reset = pool.reset_prefix_cache
+
+        def reset_without_pins(*arguments: Any, **options: Any) -> Any:
+            before_reset()
+            return reset(*arguments, **options)
+
+        pool.reset_prefix_cache = reset_without_pins
+
+    def __len__(self) -> int:
+        return len(self._block_ids)
+
+    def pin(self, save_id: int, block_ids: Sequence[Sequence[int]]) -> None:
+        ids = [block_id for group in block_ids for block_id in group]
+        self._pool.touch([self._pool.blocks[block_id] for block_id in ids])
+        self._block_ids[save_id] = block_ids
+        self._counts.update(ids)
+
+    def unpin(self, save_id: int) -> None:
+        # Last block first, as vLLM frees them, so that its cache evicts tails before prefixes.
+        ids = [block_id for group in self._block_ids.pop(save_id) for block_id in reversed(group)]
+        self._counts.subtract(ids)
+        self._pool.free_blocks([self._pool.blocks[block_id] for block_id in ids])
+
+    def unpin_all(self) -> None:
+        for save_id in list(self._block_ids):
+            self.unpin(save_id)
+
+    def withholds(self, save_id: int) -> bool:
+        """Some of its blocks would be free but for pins."""
+        # Requests share prefixes, so whoever holds the last block holds the earlier ones too.
+        last_ids = (group[-1] for group in self._block_ids[save_id] if group)
+        return any(self._pool.blocks[last].ref_cnt == self._counts[last] for last in last_ids)
+
+    def withholds_any(self) -> bool:
+        return any(map(self.withholds, self._block_ids))

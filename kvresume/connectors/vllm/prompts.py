@@ -1,0 +1,62 @@
+"""Reads from a vLLM request everything that decides its KV bytes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kvresume.bridge.keys import Adapter, Media, Prompt, text_digest
+
+MAX_CONVERSATION_CHARACTERS = 256
+
+
+@dataclass(frozen=True)
+class _Embeddings:
+    """Lazy, so that the scheduler's thread doesn't pay for them."""
+
+    rows: torch.Tensor
+    is_token: Sequence[bool] | None
+
+    def __iter__(self) -> Iterator[tuple[int, memoryview]]:
+        rows = self.rows.detach().cpu().contiguous().view(torch.uint8).numpy()
+        for position, row in enumerate(rows):
+            if not (self.is_token and self.is_token[position]):
+                yield position, row.data
+
+
+def is_cacheable(request: Any, vllm_config: Any) -> bool:
+    if getattr(request, "resumable", False):
+        return False  # streaming input rewrites its own tokens
+    media = vllm_config.model_config.multimodal_config
+    # With both of its caches off, vLLM names media by a counter instead of hashing them.
+    return not request.mm_features or bool(
+        vllm_config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb)
+    )
+
+
+def prompt_of(request: Any, num_tokens: int, namespace: bytes) -> Prompt:
+    lora = request.lora_request
+    embeddings = getattr(request, "prompt_embeds", None)
+    return Prompt(
+        namespace,
+        tokens=request.all_token_ids[:num_tokens],
+        salt=request.cache_salt,
+        adapter=Adapter(lora.lora_int_id, lora.lora_path) if lora else None,
+        media=[
+            Media(item.mm_position.offset, item.mm_position.length, item.identifier)
+            for item in request.mm_features
+        ],
+        embeddings=()
+        if embeddings is None
+        else _Embeddings(embeddings, getattr(request, "prompt_is_token_ids", None)),
+        conversation=_conversation(getattr(request, "session_id", None)),
+    )
+
+
+def _conversation(session_id: str | None) -> str | None:
+    if session_id and not (
+        len(session_id) <= MAX_CONVERSATION_CHARACTERS and session_id.isprintable()
+    ):
+        return text_digest(session_id).hex()
+    return session_id

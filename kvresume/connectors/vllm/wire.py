@@ -1,0 +1,40 @@
+"""Our messages, wrapped as vLLM carries them between the scheduler and the workers."""
+
+from dataclasses import dataclass, field
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
+
+from kvresume.bridge.messages import WorkerJob, WorkerReport
+from kvresume.connectors.transfers.budget import HostBudget
+from kvresume.connectors.vllm.compat import HandshakeMetadata, WorkerMetadata
+
+
+@dataclass
+class StepJobs(KVConnectorMetadata):
+    jobs: list[WorkerJob] = field(default_factory=list)
+
+
+@dataclass
+class StepReports(WorkerMetadata):
+    reports: list[WorkerReport]
+    host_used_bytes: dict[int, int]
+    """By rank."""
+
+    def aggregate(self, other: "StepReports") -> "StepReports":
+        return StepReports(
+            self.reports + other.reports, self.host_used_bytes | other.host_used_bytes
+        )
+
+
+@dataclass
+class RankReady(HandshakeMetadata):
+    rank: int
+    hostname: str
+    budget: HostBudget
+    page_format: bytes
+    """A digest of how this rank's device and attention backends arrange a page."""
+
+
+@dataclass
+class RankUnable(HandshakeMetadata):
+    reason: str

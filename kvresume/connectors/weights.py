@@ -1,0 +1,115 @@
+"""Knows a model's weights and its LoRA adapters by their content."""
+
+import hashlib
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from blake3 import blake3
+
+from kvresume.bridge.keys import Adapter, digest
+from kvresume.connectors.log import logger
+
+_PATTERNS = (
+    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.tensors"),
+    *("*.index.json", "*quant*.json", "adapter_config.json", "*.py"),
+)
+_DIGEST_BYTES = 32
+SETTLE_NS = 2 * 10**9
+"""File times are coarse: a file this fresh could change again and show the same ones."""
+
+Signature = tuple[int, ...]
+
+
+class UnknownWeightsError(Exception):
+    """We can't tell which weights the engine loaded."""
+
+
+def weight_files(path: Path) -> dict[str, Signature]:
+    """By name within the folder, each with what changes whenever the file does."""
+    if path.is_file():
+        return {"": _signature(path)}
+    files = {
+        str(file.relative_to(path)): file
+        for pattern in _PATTERNS
+        for file in path.rglob(pattern)
+        if file.is_file()
+    }
+    return {
+        name: _signature(file)
+        for name, file in files.items()
+        if not any(part.startswith(".") for part in Path(name).parts)
+    }
+
+
+class Weights:
+    """Reads each file once. ``memo`` keeps the digests for later starts."""
+
+    def __init__(self, memo: Path) -> None:
+        self._memo = memo
+
+    def identify(self, path: Path, unchanged_since_ns: int | None) -> bytes:
+        """The engine read the files at some time after ``unchanged_since_ns``."""
+        files = weight_files(path)
+        if not any(not name.endswith((".json", ".py")) for name in files):
+            raise UnknownWeightsError(f"found no weight files in {path}")
+        with ThreadPoolExecutor(8) as pool:
+            digests = list(pool.map(self._digest, (path / name for name in files), files.values()))
+        changed = weight_files(path) != files
+        if unchanged_since_ns is not None:
+            links = [path, *path.parents, *(path / name for name in files)]
+            times = [link.lstat().st_ctime_ns for link in links if link.is_symlink()]
+            times += [signature[-1] for signature in files.values()]
+            changed |= max(times) >= unchanged_since_ns
+        if changed:
+            raise UnknownWeightsError(f"the files in {path} changed after the engine started")
+        return digest(dict(zip(files, digests, strict=True)))
+
+    def _digest(self, file: Path, signature: Signature) -> bytes:
+        entry = self._memo / digest(signature).hex()
+        with suppress(OSError):
+            if len(known := entry.read_bytes()) == _DIGEST_BYTES:
+                return known
+        logger.info("reading %s to identify it; later starts will remember", file.name)
+        settled = time.time_ns() - signature[-1] > SETTLE_NS
+        with file.open("rb") as stream:
+            content: bytes = hashlib.file_digest(stream, blake3).digest()  # type: ignore[type-var]
+        if settled and _signature(file) == signature:
+            with suppress(OSError):  # it only saves time
+                self._memo.mkdir(mode=0o700, exist_ok=True)
+                entry.write_bytes(content)
+        return content
+
+
+class Adapters:
+    """vLLM names an adapter by its path, and may load it from there again at any time."""
+
+    def __init__(self, weights: Weights | None, started_ns: int) -> None:
+        """Without ``weights``, no adapter's checkpoints outlive this run."""
+        self._weights = weights
+        self._started_ns = started_ns
+        self._run = os.urandom(16)
+        self._seen: dict[str, tuple[dict[str, Signature], bytes | None]] = {}
+
+    def identify(self, adapter: Adapter) -> bytes | None:
+        """None once its files have changed: which version the engine has is then unknown."""
+        path = Path(adapter.path).expanduser()
+        files = weight_files(path)
+        if adapter.path not in self._seen:
+            content = None
+            if self._weights:
+                with suppress(UnknownWeightsError):
+                    content = self._weights.identify(path, self._started_ns)
+            self._seen[adapter.path] = (files, content)
+        first_files, content = self._seen[adapter.path]
+        if files != first_files:
+            return None
+        return content or digest(self._run, adapter.number, os.fsencode(adapter.path))
+
+
+def _signature(file: Path) -> Signature:
+    """Ends with the change time, which unlike the modification time can't be set back."""
+    stat = file.stat()
+    return (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
