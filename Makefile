@@ -1,0 +1,41 @@
+# `make demo` and `make test` do all their own set-up.
+PYTHON ?= python3
+# The build of vLLM to install: cuda where there is an NVIDIA GPU, else cpu.
+ENGINE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+
+export VLLM_NO_USAGE_STATS = 1
+export DO_NOT_TRACK = 1
+export LMCACHE_TRACK_USAGE = false
+export HF_HUB_DISABLE_TELEMETRY = 1
+
+UV = .tools/bin/uv
+INSTALLED = .venv/.installed-$(ENGINE)
+
+.PHONY: env demo test lint compare
+
+env: $(INSTALLED)
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv==0.13.15
+
+$(INSTALLED): pyproject.toml | $(UV)
+	$(UV) venv --quiet --system-certs --allow-existing .venv
+	$(UV) pip install --system-certs --python .venv --exact --editable . --group dev --group $(ENGINE)
+	rm -f .venv/.installed-*
+	touch $@
+
+demo: env
+	.venv/bin/kvresume demo
+
+test: env
+	.venv/bin/pytest tests
+	.venv/bin/pytest e2e
+
+lint: env
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+compare: env
+	.venv/bin/python -m e2e.compare

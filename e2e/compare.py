@@ -1,0 +1,95 @@
+"""The small workload on vLLM alone, with the stock LMCache connector and with kvresume.
+
+`make compare` runs it. Engines run one at a time, and the arms take turns.
+"""
+
+import argparse
+import asyncio
+import json
+import statistics
+import sys
+import tempfile
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+
+from e2e.models import ENGINE_FLAGS, build_llama
+from kvresume import launch
+from kvresume.bench.agents import Workload
+from kvresume.bench.driver import run_workload
+from kvresume.bench.report import summarize, table
+
+
+@contextmanager
+def alone(scratch):
+    yield []
+
+
+@contextmanager
+def stock(scratch):
+    port, http_port = launch.free_port(), launch.free_port()
+    command = [
+        *(str(Path(sys.executable).with_name("lmcache")), "server"),
+        *("--host", "127.0.0.1", "--port", str(port)),
+        *("--http-host", "127.0.0.1", "--http-port", str(http_port)),
+        *("--l1-size-gb", "1", "--no-l1-use-lazy", "--eviction-policy", "LRU"),
+        *("--chunk-size", "128", "--supported-transfer-mode", "engine_driven"),
+        *("--shm-name", f"compare_{uuid.uuid4().hex}"),
+    ]
+    config = {
+        "kv_connector": "LMCacheMPConnector",
+        "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {
+            "lmcache.mp.host": "tcp://127.0.0.1",
+            "lmcache.mp.port": port,
+            "lmcache.mp.mp_transfer_mode": "engine_driven",
+            "lmcache.mp.save_decode_cache": True,
+        },
+    }
+    ready_url = f"http://127.0.0.1:{http_port}/healthcheck"
+    with launch.server_process(command, ready_url, scratch / "lmcache.log", launch.ONE_CPU_THREAD):
+        yield ["--kv-transfer-config", json.dumps(config)]
+
+
+@contextmanager
+def kvresume(scratch):
+    settings = {"store": str(scratch / "store"), "host_memory": "1GiB", "status_port": "off"}
+    yield launch.connector_flags(settings)
+
+
+ARMS = {"vLLM alone": alone, "stock LMCache": stock, "kvresume": kvresume}
+
+
+def measure(model, arm, seed):
+    with tempfile.TemporaryDirectory() as scratch, arm(Path(scratch)) as extra:
+        flags = [*ENGINE_FLAGS, "--enable-prefix-caching", *extra]
+        log = Path(scratch) / "engine.log"
+        with launch.vllm_server(str(model), flags, log, launch.ONE_CPU_THREAD) as url:
+            asyncio.run(run_workload(url, Workload(seed=-1, agents=2, turns=2)))  # warm-up
+            return summarize(asyncio.run(run_workload(url, Workload(seed))))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds = parser.parse_args().rounds
+    console = Console(width=100, highlight=False)
+    speeds = {name: [] for name in ARMS}
+    with tempfile.TemporaryDirectory() as folder:
+        model = build_llama(Path(folder), seed=0)
+        for seed in range(rounds):
+            results = {name: measure(model, arm, seed) for name, arm in ARMS.items()}
+            console.print(table(results))
+            for name, result in results.items():
+                speeds[name].append(result.decode_tokens_per_second)
+    for name, values in speeds.items():
+        median = statistics.median(values)
+        console.print(f"{name}: median {median:.1f} tok/s ({min(values):.1f} to {max(values):.1f})")
+
+
+if __name__ == "__main__":
+    main()

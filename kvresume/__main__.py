@@ -1,0 +1,3 @@
+from kvresume.cli import app
+
+app(prog_name="kvresume")

@@ -1,0 +1,1 @@
+"""A multi-agent driver for OpenAI-compatible servers."""
