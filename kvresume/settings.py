@@ -1,6 +1,7 @@
 """The settings that users give in ``kv_connector_extra_config``."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,7 +18,7 @@ from pydantic import (
 )
 
 MEMORY_STORE = "memory"
-_SIZE = "a size above zero, such as 20MiB, 16GB or a number of bytes"
+_SIZE = "a size of 1MiB or more, such as 20MiB, 16GB or a number of bytes"
 _SECONDS = "a number of seconds above zero"
 
 
@@ -35,8 +36,14 @@ def _not_bool(value: object) -> object:
     return value
 
 
+def _whole_size(value: object) -> object:
+    if not re.fullmatch(r"\d+(\.\d+)? ?([kmgt]i?b|b)?", str(value), re.IGNORECASE):
+        raise ValueError("pydantic would read what it can and ignore the rest")
+    return value
+
+
 _NotBool = BeforeValidator(_not_bool)
-Size = Annotated[ByteSize, _NotBool, Field(gt=0, lt=2**63)]
+Size = Annotated[ByteSize, BeforeValidator(_whole_size), Field(ge=2**20, lt=2**63)]
 Seconds = Annotated[float, _NotBool, Field(gt=0, allow_inf_nan=False)]
 Port = Annotated[int, _NotBool, Field(ge=0, le=65535)]
 

@@ -121,7 +121,6 @@ class Restores:
         damaged = next((m for m in restore.checkpoint.chain if m.id in damaged_ids), None)
         if damaged:
             self._outbox.directory.append(Drop(damaged.id))
-            self._log(logging.WARNING, restore, "found a missing or damaged page")
         if restore.state is State.CANCELLED:
             self._lookups.release(restore)
         elif all(load.ok for load in restore.loads):
@@ -132,7 +131,8 @@ class Restores:
             reason = Reason.DAMAGED_PAGE if damaged else Reason.LOAD_FAILED
             restore.give_up(reason)
             # A store that is failing rather than damaged would fail a shorter checkpoint too.
-            restore.max_tokens = damaged.start_tokens if damaged else 0
+            # Without a reservation, the engine may never find blocks for a second load.
+            restore.max_tokens = damaged.start_tokens if damaged and self._admission else 0
             restore.restored_tokens, restore.loads = 0, []
             self._release_blocks(restore)
             self._lookups.fall_back(restore, reason, now)
@@ -214,14 +214,16 @@ class Restores:
             if capacity and not capacity.granted:
                 self._refuse(restore, capacity, now)
                 return
-            shadow = self._measure(self._shadow, restore)
-            if shadow and not shadow.granted and restore.first_waited_at is None:
-                self._counters.shadow_waits += 1
+            shadow = self._measure(self._shadow, restore, reserve=True)
+            if shadow and not shadow.granted:
+                self._would_wait(restore)
             self._lookups.close_question(restore)
             restore.move(State.RESERVED)
 
     def _may_compute(self, restore: Restore, now: float) -> bool:
-        admission = self._admission
+        admission, shadow = self._admission, self._shadow
+        if shadow and not shadow.can_admit_external_boundary_request(restore.request_id):
+            self._would_wait(restore)
         if admission is None:
             return True
         if not self._kept_for and admission.can_admit_external_boundary_request(restore.request_id):
@@ -248,14 +250,18 @@ class Restores:
             detail += f"; room is kept for request {self._kept_for.request_id!r}"
         self._wait(restore, Cause.GPU_CAPACITY, detail, now)
 
+    def _would_wait(self, restore: Restore) -> None:
+        self._counters.shadow_waits += not restore.would_wait
+        restore.would_wait = True
+
     def _unreserve(self, restore: Restore, now: float) -> None:
         self._release_blocks(restore)
         self._wait(restore, Cause.GPU_CAPACITY, "the engine has no blocks for it yet", now)
 
     def _release_blocks(self, restore: Restore) -> None:
         restore.offered_tokens = 0
-        if self._admission:
-            self._admission.release_external_boundary_admission(restore.request_id)
+        if admission := self._admission or self._shadow:
+            admission.release_external_boundary_admission(restore.request_id)
 
     def _wait(self, restore: Restore, cause: Cause, detail: str, now: float) -> None:
         if restore.state is not State.WAITING:

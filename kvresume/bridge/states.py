@@ -88,6 +88,8 @@ class Restore:
     local_tokens: int = 0
     wait: Wait | None = None
     first_waited_at: float | None = None
+    would_wait: bool = False
+    """Under ``admission: shadow``."""
     offered_tokens: int = 0
     restored_tokens: int = 0
     loads: list[Loaded] = field(default_factory=list)

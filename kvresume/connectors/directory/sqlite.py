@@ -206,6 +206,7 @@ class SqliteDirectory:
             self._db.executemany("DELETE FROM leases WHERE owner = ?", dead)
             self._db.executemany("DELETE FROM checkpoints WHERE writer = ?", dead)
             self._make_room([])
+        self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         self._removed([])
 
     def manifest_ids(self) -> set[bytes]:

@@ -17,6 +17,8 @@ from kvresume.connectors.lmcache.folder import sweep
 from kvresume.connectors.lmcache.host import aligned
 
 MAX_JOURNAL_BYTES = 16 * 2**20
+JOURNAL_SLACK_BYTES = 128 * 2**10
+"""For the journal's index, and for the transaction that takes the journal over its limit."""
 Evicted = Callable[[list[bytes]], None]
 
 
@@ -65,7 +67,7 @@ def open_folder(
             layout,
             model=model,
             owner=owner.name,
-            capacity_bytes=capacity_bytes - journal_bytes,
+            capacity_bytes=capacity_bytes - journal_bytes - JOURNAL_SLACK_BYTES,
             count_own_size=True,
             evicted=evicted,
         )

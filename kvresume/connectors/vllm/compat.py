@@ -38,6 +38,7 @@ _NEEDS = {
     ),
     "reservations": (
         (_CONNECTOR, "bind_kv_cache_manager"),
+        (_MANAGER, "allocate_slots"),
         (_MANAGER, "get_blocks"),
         (_MANAGER, "get_computed_blocks"),
         (_POOL, "get_num_free_blocks"),

@@ -33,6 +33,21 @@ class Ledger:
         self._reserved: dict[str, _Promise] = {}
         self._prefilling: dict[str, _Promise] = {}
 
+    def enforce(self) -> None:
+        """Make this ledger the only limit on a load that it has granted.
+
+        vLLM keeps blocks back for the prompts in flight as well, and goes on counting a request
+        whose load has failed. That request's next load would wait for its own blocks for ever.
+        """
+        allocate_slots = self._manager.allocate_slots
+
+        def allocate_reserved_slots(request: Any, *arguments: Any, **options: Any) -> Any:
+            if request.request_id in self._reserved:
+                options.pop("reserved_blocks", None)
+            return allocate_slots(request, *arguments, **options)
+
+        self._manager.allocate_slots = allocate_reserved_slots
+
     @property
     def num_promises(self) -> int:
         return len(self._reserved) + len(self._prefilling)

@@ -196,7 +196,7 @@ class SchedulerSide:
         return self.pins.withholds_any()
 
     def needs_steps(self) -> bool:
-        return bool(len(self.saves) or not self._inbox.empty())
+        return bool(len(self.saves) or self._outbox.workers or not self._inbox.empty())
 
     def reset(self) -> None:
         now = self._clock()
@@ -255,11 +255,14 @@ class SchedulerSide:
         if engine.manager is None:
             logger.warning("going on without reservations: vLLM didn't bind its cache manager")
             return None
-        if own := compat.own_admission(engine.manager):
+        # An engine enforces its own reservations, so they are no use as a shadow.
+        if self._settings.admission == "on" and (own := compat.own_admission(engine.manager)):
             return own
         self.ledger = Ledger(
             engine.manager, engine.layout.block_tokens, lambda id_: self._requests[id_].request
         )
+        if self._settings.admission == "on":
+            self.ledger.enforce()
         return self.ledger
 
     def _checkpoint_prompts(self, scheduled_tokens: dict[str, int]) -> None:
