@@ -1,0 +1,5 @@
+import os
+
+from kvresume.launch import LOOPBACK, NO_REPORTING
+
+os.environ.update(NO_REPORTING | LOOPBACK)

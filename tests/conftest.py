@@ -1,0 +1,69 @@
+"""vLLM is imported inside fixtures only: test_pages.py must run where there is just torch."""
+
+import logging
+import os
+from contextlib import ExitStack
+
+import pytest
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def model(tmp_path):
+    from tests.rig.config import write_model
+
+    return write_model(tmp_path / "model")
+
+
+@pytest.fixture
+def start(model, store):
+    """Starts engines, and checks at the end that each has released everything."""
+    from tests.rig.engine import Engine
+
+    with ExitStack() as engines:
+
+        def start(settings=None, model=model, **options):
+            defaults = {"store": str(store), "host_memory": "16MiB", "status_port": "off"}
+            engine = Engine(model, defaults | (settings or {}), **options)
+            engines.callback(engine.close)
+            return engine
+
+        environment = dict(os.environ)  # making a config sets variables for the workers
+        yield start
+        os.environ.clear()
+        os.environ.update(environment)
+
+
+class Log(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.records = []
+
+    def emit(self, record):
+        self.records.append(record)
+
+    def lines(self, text="", level=logging.INFO):
+        messages = [record.getMessage() for record in self.records if record.levelno >= level]
+        return [message for message in messages if text in message]
+
+    def warnings(self, text=""):
+        return self.lines(text, logging.WARNING)
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """Our log lines. vLLM's logging set-up removes handlers, so this replaces ``handle``."""
+    from kvresume.connectors.log import logger
+
+    handler, handle = Log(), logger.handle
+
+    def record_too(record):
+        handle(record)
+        handler.emit(record)
+
+    monkeypatch.setattr(logger, "handle", record_too)
+    return handler

@@ -1,0 +1,1 @@
+"""vLLM's real scheduler and our real connectors on LMCache storage, around a stand-in model."""

@@ -1,0 +1,39 @@
+"""The injected clock, and ways to hold up or break a real call."""
+
+import threading
+
+
+class Clock:
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class Gate:
+    """Holds a background thread at a method until it is opened."""
+
+    def __init__(self, owner, name):
+        self.blocked_thread = None
+        self._open = threading.Event()
+        method = getattr(owner, name)
+
+        def gated(*arguments, **options):
+            if not self._open.is_set():
+                self.blocked_thread = threading.current_thread()
+                assert self._open.wait(60)
+            return method(*arguments, **options)
+
+        setattr(owner, name, gated)
+
+    def open(self):
+        self.blocked_thread = None
+        self._open.set()
+
+
+def raises(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail

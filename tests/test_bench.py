@@ -1,0 +1,115 @@
+"""The driver against small servers of our own. e2e/ runs it against vLLM."""
+
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+from typer.testing import CliRunner
+
+from kvresume.bench.agents import Workload
+from kvresume.bench.driver import Api, Run, Turn
+from kvresume.bench.report import summarize
+from kvresume.cli import app
+
+SMALL = ("--agents", "2", "--turns", "3", "--prompt-tokens", "20", "--gap", "0")
+
+
+def test_summary():
+    def turn(prompt_tokens, cached_tokens, restored_tokens, seconds):
+        return Turn(prompt_tokens, 11, cached_tokens, restored_tokens, seconds, reply="")
+
+    first = [turn(100, 30, 30, 1), turn(150, 110, 46, 2), turn(200, 0, 0, 6)]
+    second = [turn(100, None, 0, 1), turn(150, 140, 0, 5)]  # more than its last turn computed
+    summary = summarize(Run("m", Api.TOKENS, Workload(0), 5.0, [first, second]))
+    assert summary.decode_tokens_per_second == 11
+    assert (summary.cached_tokens, summary.prompt_tokens) == (280, 700)
+    assert summary.reuse == (110 + 0 + 110) / (110 + 160 + 110)
+    assert summary.later_turns == 3
+    assert (summary.later_turns_with_hit, summary.later_turns_with_restore) == (2, 1)
+    assert (summary.mean_turn_seconds, summary.worst_turn_seconds) == (3, 6)
+
+
+async def bench(chat, *arguments):
+    """Runs the command against a server that has nothing beyond OpenAI's chat API."""
+
+    async def models(_):
+        return web.json_response({"data": [{"id": "[/odd] name"}]})
+
+    server_app = web.Application()
+    server_app.add_routes([web.get("/v1/models", models), web.post("/v1/chat/completions", chat)])
+    async with TestServer(server_app, host="127.0.0.1") as server:
+        command = ["bench", str(server.make_url("/v1/")), *SMALL, *arguments]
+        return await asyncio.to_thread(CliRunner().invoke, app, command)
+
+
+def plain_chat(seen):
+    async def chat(request):
+        body = await request.json()
+        seen.append((body, request.headers.get("Authorization")))
+        usage = {"prompt_tokens": 10 * len(body["messages"]), "completion_tokens": 2}
+        return web.json_response({"choices": [{"message": {"content": "ok"}}], "usage": usage})
+
+    return chat
+
+
+async def test_any_chat_server_works_and_what_it_does_not_report_stays_unknown():
+    seen = []
+    result = await bench(plain_chat(seen), "--json", "--api-key", "key")
+    summary = json.loads(result.stdout)
+    assert (summary["api"], summary["later_turns"], summary["prompt_tokens"]) == ("chat", 4, 180)
+    assert summary["reuse"] is summary["later_turns_with_restore"] is None
+    assert "6 of 6 turns" in result.stderr
+    assert "--enable-prompt-tokens-details" in result.stderr
+    assert {key for body, _ in seen for key in body} == {
+        "model",
+        "messages",
+        "max_tokens",
+        "temperature",
+    }
+    assert {header for _, header in seen} == {"Bearer key"}
+
+
+async def test_table():
+    result = await bench(plain_chat([]))
+    assert result.exit_code == 0
+    for text in ("[/odd] name", "decode tok/s", "later turns with a restore", "worst turn"):
+        assert text in result.stdout
+
+
+async def refuse(_):
+    return web.Response(status=400, text="the prompt is too long")
+
+
+async def babble(_):
+    return web.Response(text="<html>")
+
+
+async def omit(_):
+    return web.json_response({"choices": []})
+
+
+async def stall(_):
+    await asyncio.sleep(1)
+
+
+@pytest.mark.parametrize(
+    ("chat", "message"),
+    [
+        (refuse, "answered 400: the prompt is too long"),
+        (babble, "didn't answer with JSON"),
+        (omit, "left a field out of its answer: 'usage'"),
+        (stall, "didn't answer within 0.5 s"),
+    ],
+)
+async def test_failed_request_gives_its_cause_and_no_figures(chat, message):
+    result = await bench(chat, "--timeout", "0.5")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert message in result.stderr
+
+
+def test_url_without_a_scheme_is_refused():
+    result = CliRunner().invoke(app, ["bench", "not-a-url"])
+    assert result.exit_code == 2
+    assert "http://" in result.stderr

@@ -1,0 +1,256 @@
+"""Whatever fails, requests finish with the right KV, and the engine lives."""
+
+import sqlite3
+import time
+
+import pytest
+
+from kvresume.bridge import lookups
+from kvresume.bridge.messages import Load
+from kvresume.connectors.lmcache import folder
+from tests.rig.config import BLOCK
+from tests.rig.engine import tokens
+from tests.rig.faults import raises
+from tests.test_checkpoints import manifests
+
+BUFFER = {"host_mode": "buffer"}
+
+
+def page_file(store, manifest, rank=0):
+    (file,) = store.glob(f"pages/*{manifest.groups[0].ranks[rank][0].object_id.hex()}.data")
+    return file
+
+
+def flip_one_bit(file):
+    data = bytearray(file.read_bytes())
+    data[100] ^= 1
+    file.write_bytes(data)
+
+
+def conversation(engine, turns):
+    """Each turn adds one manifest, of two blocks."""
+    for turn in range(1, turns + 1):
+        engine.turn(tokens(2 * BLOCK * turn), reply=1)
+    engine.clear_gpu()
+    return tokens(2 * BLOCK * turns + 5)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        flip_one_bit,
+        lambda file: file.write_bytes(file.read_bytes()[:-1]),
+        lambda file: file.unlink(),
+    ],
+    ids=["flipped", "truncated", "missing"],
+)
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_damaged_page_falls_back_and_is_rewritten(start, store, log, damage, asynchronous):
+    engine = start(BUFFER, asynchronous=asynchronous)
+    prompt = conversation(engine, 3)
+    damage(page_file(store, manifests(store)[1]))
+    request = engine.turn(prompt)
+    assert engine.cached(request) == engine.restored[request.request_id] == 2 * BLOCK
+    assert (
+        len(log.warnings()) == len(log.warnings("admitted without the restore: damaged_page")) == 1
+    )
+    assert engine.status["recomputed"]["damaged_page"] == 4 * BLOCK
+    engine.clear_gpu()
+    assert engine.cached(engine.turn([*request.all_token_ids, 1])) == len(prompt) + 3
+    listed = {object_id for manifest in manifests(store) for object_id in manifest.object_ids()}
+    assert len(list(store.glob("pages/*.data"))) == len(listed)
+
+
+def test_page_damaged_in_host_memory_is_caught(start, store):
+    engine = start()
+    prompt = conversation(engine, 1)
+    (object_id,) = manifests(store)[0].object_ids()
+    engine.transfers().host._objects[object_id].data[100] ^= 1
+    assert engine.cached(engine.turn(prompt)) == 0
+
+
+def test_shorter_checkpoints_are_tried_a_bounded_number_of_times(start, store):
+    engine = start(BUFFER)
+    prompt = conversation(engine, 7)
+    files = [page_file(store, manifest) for manifest in manifests(store)]
+    loader = engine.transfers().loader
+    submit = loader.submit
+    loader.submit = lambda job, after: (files.pop().unlink(), submit(job, after))
+    engine.jobs.clear()
+    assert engine.cached(engine.turn(prompt)) == 0
+    assert sum(isinstance(job, Load) for job in engine.jobs) == lookups.MAX_ATTEMPTS
+
+
+@pytest.mark.parametrize(("admission", "cached"), [("on", 12 * BLOCK), ("shadow", 0), ("off", 0)])
+def test_failed_load_of_most_of_the_pool_does_not_block_the_next(start, store, admission, cached):
+    engine = start(BUFFER | {"admission": admission})
+    prompt = conversation(engine, 7)
+    page_file(store, manifests(store)[-1]).unlink()
+    assert engine.cached(engine.turn(prompt)) == cached
+
+
+def test_damaged_manifest_falls_back(start, store, log):
+    engine = start()
+    prompt = conversation(engine, 3)
+    with sqlite3.connect(store / "directory.sqlite") as db:
+        db.execute("UPDATE manifests SET manifest = substr(manifest, 1, 90) WHERE checkpoint = 2")
+    assert engine.cached(engine.turn(prompt)) == 2 * BLOCK
+    assert len(log.warnings("damaged manifest")) == 1
+
+
+def test_directory_that_points_at_another_prompts_pages_is_caught(start, store):
+    engine = start()
+    for seed in (1, 2):
+        engine.stored_turn(tokens(2 * BLOCK, seed), reply=1)
+    with sqlite3.connect(store / "directory.sqlite") as db:
+        db.execute("UPDATE boundaries SET checkpoint = 3 - checkpoint")
+    assert engine.cached(engine.turn(tokens(BLOCK + 5, seed=1))) == 0
+
+
+def test_one_rank_fails_a_load(start, store):
+    engine = start(BUFFER, ranks=2)
+    prompt = conversation(engine, 2)
+    flip_one_bit(page_file(store, manifests(store)[1], rank=1))
+    assert engine.cached(engine.turn(prompt)) == 2 * BLOCK
+
+
+def test_one_rank_fails_a_save(start, store):
+    engine = start(ranks=2)
+    engine.step()
+    engine.transfers(1).saver.folder.write = raises(OSError("injected"))
+    prompt = engine.stored_turn(tokens(70))
+    engine.drain()
+    assert (manifests(store), list(store.glob("pages/*.data"))) == ([], [])
+    assert engine.cached(engine.turn(prompt)) == 0
+
+
+def test_storing_resumes_when_the_folder_takes_writes_again(start, store, log):
+    engine = start()
+    engine.turn(tokens(20, seed=1))
+    (store / "pages").rename(store / "away")
+    engine.stored_turn(tokens(70))
+    assert engine.status["saves"]["write_failed"] == 2
+    assert len(log.warnings("pages can't be written")) == 1
+    (store / "away").rename(store / "pages")
+    assert engine.cached(engine.turn(engine.stored_turn(tokens(70)))) == 73
+
+
+def test_read_that_hangs_ends_in_a_recompute_and_drops_nothing(start, store, monkeypatch):
+    engine = start(BUFFER)
+    prompt = conversation(engine, 2)
+    monkeypatch.setattr(folder, "TASK_SECONDS", 0.05)
+    adapter = engine.transfers().loader.folder._adapter
+    adapter.query_load_result = lambda task: None
+    used_bytes = engine.transfers().host.used_bytes
+    request = engine.add(prompt, reply=1)
+    engine.run_until(request.is_finished)
+    monkeypatch.undo()
+    engine.drain()
+    assert engine.status["recomputed"]["load_failed"] == 4 * BLOCK
+    assert engine.transfers().host.used_bytes > used_bytes  # the read may still write there
+    del adapter.query_load_result
+    engine.clear_gpu()
+    assert engine.cached(engine.turn(prompt)) == len(prompt) - 1
+
+
+def test_restore_finds_host_memory_behind_a_backlog_of_writes(start):
+    engine = start(BUFFER | {"host_memory": "6MiB"}, blocks=900, max_model_len=16384)
+    prompt = engine.stored_turn(tokens(200 * BLOCK), reply=1)
+    engine.gate(engine.transfers().saver.folder, "write")
+    engine.add(tokens(500 * BLOCK, seed=1), reply=1)
+    engine.step()
+    request = engine.add(prompt, reply=1)
+    deadline = time.monotonic() + 20
+    while not request.is_finished() and time.monotonic() < deadline:
+        engine.step(settle=False)
+    assert engine.cached(request) == 200 * BLOCK
+
+
+def test_failing_directory_costs_only_misses(start, log):
+    engine = start()
+    prompt = engine.stored_turn(tokens(70))
+    engine.directory.lookup = engine.directory.plan = raises(sqlite3.DatabaseError("injected"))
+    assert engine.cached(engine.turn(prompt)) == 0
+    assert engine.status["recomputed"]["directory_error"] == len(prompt) - 1
+    assert engine.status["saves"]["directory_error"] == 2
+    assert len(log.warnings("the directory failed: DatabaseError: injected")) == 1
+    del engine.directory.lookup, engine.directory.plan
+    engine.clear_gpu()
+    assert engine.cached(engine.turn(prompt)) == 73
+
+
+def test_a_thousand_lookups_time_out_and_leave_nothing(start):
+    engine = start()
+    engine.gate(engine.directory, "lookup")
+    requests = [engine.add(tokens(3, seed)) for seed in range(1000)]
+    engine.scheduler.max_num_active_reqs = 0
+    engine.step(2, seconds=11)
+    engine.settle()
+    service = engine.side.service
+    assert (engine.side.lookups.num_open, len(service._questions)) == (0, 0)
+    assert len(service._tasks) <= 1  # the release for the call that is stuck
+    assert not any(request.is_finished() for request in requests)
+
+
+def write_newer_format(file):
+    with sqlite3.connect(file) as db:
+        db.execute("PRAGMA user_version = 2")
+    db.close()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda file: file.write_bytes(b"garbage" * 1000), "not a database"),
+        (write_newer_format, "it has format 2, and this release reads 1"),
+    ],
+)
+def test_unusable_directory_is_left_untouched_and_serving_goes_on(start, store, log, spoil, cause):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in store.rglob("*")}
+
+    first = start()
+    first.turn(tokens(70, seed=1))
+    first.close()
+    spoil(store / "directory.sqlite")
+    before = contents()
+    engine = start()
+    assert engine.cached(engine.turn(engine.stored_turn(tokens(70)))) == 73
+    assert len(log.warnings(cause)) == 1
+    assert engine.status["store"]["kind"] == "memory"
+    engine.close()
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    ("part", "method"),
+    [
+        *(("restores", name) for name in ("begin", "poll", "start_copy", "loaded", "admitted")),
+        *(("saves", name) for name in ("begin", "planned", "copied", "stored", "end_step")),
+    ],
+)
+def test_bug_of_ours_turns_checkpoints_off_and_nothing_else(start, log, part, method):
+    engine = start()
+    prompt = engine.stored_turn(tokens(70))
+    setattr(getattr(engine.side, part), method, raises(KeyError("injected")))
+    engine.expected_failure = "internal error (KeyError)"
+    engine.turn(prompt, reply=10)
+    engine.turn(tokens(20, seed=1))
+    assert engine.status["off_reason"] == engine.expected_failure
+    assert len(log.warnings("after an internal error")) == 1
+
+
+@pytest.mark.parametrize(("lane", "method"), [("saver", "save"), ("loader", "load")])
+def test_failing_copy_costs_only_a_miss(start, lane, method):
+    engine = start()
+    setattr(getattr(engine.transfers(), lane)._lane, method, raises(RuntimeError("injected")))
+    assert engine.cached(engine.turn(engine.stored_turn(tokens(70)))) == 0
+
+
+def test_failing_capture_stores_no_stale_slot(start):
+    engine = start()
+    engine.turn(tokens(20, seed=1), reply=1)
+    engine.transfers().saver._caches[0].capture = raises(RuntimeError("injected"))
+    engine.stored_turn(tokens(20), reply=1)
+    assert engine.status["saves"]["write_failed"] == 1
+    assert engine.cached(engine.turn(tokens(25))) == 0

@@ -1,0 +1,81 @@
+from pathlib import Path
+
+import pytest
+
+from kvresume.settings import SettingsError, parse_settings
+
+
+@pytest.mark.parametrize(
+    ("text", "size_bytes"),
+    [("20MiB", 20 * 2**20), ("16GB", 16 * 10**9), ("1.5 GiB", 3 * 2**29), (2**21, 2**21)],
+)
+def test_sizes(text, size_bytes):
+    assert parse_settings({"host_memory": text}).host_memory == size_bytes
+
+
+def test_store_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert parse_settings({}).folder == tmp_path / "kvresume"
+    assert parse_settings({"store": "~/kv"}).folder == Path.home() / "kv"
+    assert parse_settings({"store": "memory"}).folder is None
+
+
+@pytest.mark.parametrize("off", ["off", False, None])
+def test_status_port_can_be_switched_off(off):
+    assert parse_settings({"status_port": off}).status_port is None
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "accepted"),
+    [
+        *(("host_memory", size, "20MiB") for size in ("lots", "16 gigs", 16, -1, True, "1,5GiB")),
+        *(("store_size", size, "20MiB") for size in ("16GiB extra", "8Gbit", None, [1], "1e3MB")),
+        ("host_mode", "disk", "'cache' or 'buffer'"),
+        *(("lookup_timeout", seconds, "seconds") for seconds in (0, "5s", float("inf"), True)),
+        ("max_wait", -1, "seconds"),
+        ("admission", True, "'on', 'shadow' or 'off'"),
+        *(("status_port", port, "'off'") for port in (70000, True, "http")),
+        ("status_host", "", "host name"),
+        *(("store", store, "a folder or 'memory'") for store in ("", 5)),
+    ],
+)
+def test_bad_value_names_the_key_the_value_and_what_is_accepted(key, value, accepted):
+    with pytest.raises(SettingsError) as raised:
+        parse_settings({key: value})
+    assert f"{key}={value!r}" in str(raised.value)
+    assert accepted in str(raised.value)
+
+
+def test_misspelt_key_gets_a_suggestion():
+    with pytest.raises(SettingsError, match=r"'host_memroy': did you mean 'host_memory'\?"):
+        parse_settings({"host_memroy": "1GiB"})
+
+
+def test_every_problem_is_reported_at_once():
+    with pytest.raises(SettingsError, match=r"max_wait='x'.*no setting 'zzz'"):
+        parse_settings({"zzz": 1, "max_wait": "x"})
+
+
+def test_url_is_refused_without_showing_its_password():
+    with pytest.raises(SettingsError, match=r"store='redis://\.\.\.'") as raised:
+        parse_settings({"store": "redis://user:hunter2@localhost"})
+    assert "hunter2" not in str(raised.value)
+
+
+def test_buffer_mode_needs_a_folder():
+    with pytest.raises(SettingsError, match="host_mode='buffer'"):
+        parse_settings({"store": "memory", "host_mode": "buffer"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_wiat": 5}, "did you mean 'max_wait'"),
+        ({"host_memory": "1MiB"}, r"host_memory=1048576 .* at least 6MiB for this model"),
+        ({"host_memory": "900TiB"}, "host_memory=.* this host can allocate"),
+        ({"store": __file__}, "store=.* a folder that can be created"),
+    ],
+)
+def test_bad_setting_stops_the_engines_start(start, settings, message):
+    with pytest.raises(SettingsError, match=message):
+        start(settings)
