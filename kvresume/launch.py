@@ -47,8 +47,9 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def fetch(url: str) -> bytes:
-    with _DIRECT.open(url, timeout=10) as response:
+def fetch(url: str | urllib.request.Request, timeout_seconds: float = 10) -> bytes:
+    """From a server of our own, so past any proxy."""
+    with _DIRECT.open(url, timeout=timeout_seconds) as response:
         return bytes(response.read())
 
 

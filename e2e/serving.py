@@ -1,0 +1,84 @@
+"""A real vLLM server, and the requests that the tests send to it."""
+
+import asyncio
+import json
+import random
+import time
+import urllib.request
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from e2e.models import ENGINE_FLAGS
+from kvresume import launch
+from kvresume.bench.agents import Workload
+from kvresume.bench.driver import Api, run_workload
+
+SMALL_WORKLOAD = Workload(seed=0)
+
+
+def tokens(count, seed):
+    return random.Random(seed).choices(range(1000, 20000), k=count)
+
+
+@dataclass
+class Server:
+    url: str
+    status_url: str
+    log: Path
+
+    def post(self, path, body=None):
+        request = urllib.request.Request(
+            self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
+        return json.loads(launch.fetch(request, timeout_seconds=300))
+
+    def complete(self, prompt, **options):
+        body = {"model": "tiny", "prompt": prompt, "max_tokens": 12, "temperature": 0}
+        body |= {"ignore_eos": True, "return_token_ids": True}
+        return self.post("/v1/completions", body | options)
+
+    def run_small_workload(self):
+        return asyncio.run(run_workload(self.url, SMALL_WORKLOAD, api=Api.TOKENS))
+
+    def status(self):
+        """Once the saves in flight have ended."""
+        deadline = time.monotonic() + 60
+        while (status := json.loads(launch.fetch(self.status_url)))["saves_pending"]:
+            assert time.monotonic() < deadline, status
+            time.sleep(0.02)
+        return status
+
+    def clear_gpu(self):
+        """Empty vLLM's cache, and overwrite the blocks that held it."""
+        for seed in (-1, -2):
+            self.complete(tokens(2000, seed), max_tokens=1, cache_salt=str(time.time()))
+        self.status()
+        assert self.post("/reset_prefix_cache")["success"]
+
+
+def reply(answer, choice=0):
+    return answer["choices"][choice]["token_ids"]
+
+
+def cached(answer):
+    return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def restored(answer):
+    return answer["kv_transfer_params"]["kvresume"]["restored_tokens"]
+
+
+@contextmanager
+def serve(model, log, settings=None, flags=(), **environment):
+    """With no settings, it is an engine with no cache of any kind."""
+    port = launch.free_port()
+    cache = ["--no-enable-prefix-caching"]
+    if settings is not None:
+        cache = [
+            "--enable-prefix-caching",
+            *launch.connector_flags(settings | {"status_port": port}),
+        ]
+    environment |= launch.ONE_CPU_THREAD | {"VLLM_SERVER_DEV_MODE": "1"}
+    with launch.vllm_server(str(model), [*ENGINE_FLAGS, *cache, *flags], log, environment) as url:
+        yield Server(url, f"http://127.0.0.1:{port}/status", log)
