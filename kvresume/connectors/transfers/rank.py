@@ -45,16 +45,11 @@ class RankTransfers:
         self.threads = (self.loader.thread, self.saver.copier, self.saver.writer)
 
     def start(self, jobs: Sequence[WorkerJob]) -> None:
-        """Call on the engine's thread, after the step's forward pass. It doesn't block."""
-        after = None
-        try:
-            for job in jobs:
-                if isinstance(job, Capture):
-                    self.saver.capture(job)
-            after = mark_compute_stream(self._device)
-        except Exception:
-            # The jobs that depend on it fail by themselves, and say so in their reports.
-            logger.exception("the step's pages could not be captured")
+        """Call on the engine's thread before the forward pass, which the copies then overlap.
+
+        Earlier steps wrote all that these jobs read, and this step touches none of their blocks.
+        """
+        after = mark_compute_stream(self._device)
         for job in jobs:
             match job:
                 case UseFolder(path, owner):
@@ -68,6 +63,16 @@ class RankTransfers:
                     self.saver.cancel(save_id)
                 case Delete(object_ids):
                     self.saver.delete(object_ids)
+
+    def capture(self, jobs: Sequence[WorkerJob]) -> None:
+        """Call on the engine's thread after the forward pass."""
+        try:
+            for job in jobs:
+                if isinstance(job, Capture):
+                    self.saver.capture(job)
+        except Exception:
+            # The saves find their slots empty, and fail.
+            logger.exception("the step's pages could not be captured")
 
     def take_reports(self) -> list[WorkerReport]:
         return [self._reports.get() for _ in range(self._reports.qsize())]

@@ -218,6 +218,11 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
     def get_handshake_metadata(self) -> RankReady | RankUnable | None:
         return self.worker_side.handshake if self.worker_side else None
 
+    def bind_connector_metadata(self, connector_metadata: StepJobs) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        if self.worker_side:
+            self.worker_side.begin_step(connector_metadata)
+
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return compat.transfer_results(*self._end_step())
 
@@ -232,10 +237,10 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
         """Every runner gets here after the forward pass, also in steps that have none."""
         if self.worker_side is None:
             return set(), set()
-        return self.worker_side.end_step(self._connector_metadata)
+        return self.worker_side.end_step()
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """Loads start with the step's other jobs, in ``_end_step``."""
+        """Loads start with the step's other jobs, when its metadata is bound."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only when all its layers are loaded."""

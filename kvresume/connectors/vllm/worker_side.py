@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvresume.bridge.keys import digest
-from kvresume.bridge.messages import Loaded, WorkerReport
+from kvresume.bridge.messages import Loaded, WorkerJob, WorkerReport
 from kvresume.connectors.pages import GroupCache
 from kvresume.connectors.transfers.budget import HostBudget
 from kvresume.connectors.transfers.rank import RankTransfers
@@ -31,6 +31,7 @@ class WorkerSide:
     ) -> None:
         parallel = vllm_config.parallel_config
         self._rank: int = parallel.rank
+        self._jobs: list[WorkerJob] = []
         self._reports: list[WorkerReport] = []
         self.transfers: RankTransfers | None = None
         self.handshake: RankReady | RankUnable
@@ -65,12 +66,17 @@ class WorkerSide:
         page_format = _page_format(vllm_config, groups, caches[0].device)
         self.handshake = RankReady(self._rank, socket.gethostname(), budget, page_format)
 
-    def end_step(self, step: StepJobs | None) -> tuple[set[str], set[str]]:
-        """Start the step's jobs. Returns the loads that have ended, and those that failed."""
+    def begin_step(self, step: StepJobs) -> None:
+        if self.transfers and step.jobs:
+            self._jobs = step.jobs
+            self.transfers.start(step.jobs)
+
+    def end_step(self) -> tuple[set[str], set[str]]:
+        """Returns the loads that have ended, and those of them that failed."""
         if self.transfers is None:
             return set(), set()
-        if step and step.jobs:
-            self.transfers.start(step.jobs)
+        jobs, self._jobs = self._jobs, []
+        self.transfers.capture(jobs)
         reports = self.transfers.take_reports()
         self._reports += reports
         loads = [report for report in reports if isinstance(report, Loaded)]
