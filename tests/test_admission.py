@@ -87,7 +87,7 @@ class TestWaitsInsteadOfRecomputing:
         late = engine.add(tokens(20, seed=2))
         engine.step(10)
         assert late.num_computed_tokens == 0
-        assert log.lines(f"room is kept for request {request.request_id!r}")
+        assert log.lines(f"request {request.request_id!r} goes first")
         make_room()
         engine.drain()
         assert engine.cached(request) == STORED
@@ -99,9 +99,11 @@ class TestReservation:
         """Both loads would fit, but then neither prompt could finish."""
         engine = start()
         prompts = [engine.stored_turn(tokens(60, seed)) + tokens(100) for seed in (1, 2)]
+        gate = engine.gate(engine.transfers().loader._lane, "load")
         first, second = (engine.add(prompt) for prompt in prompts)
         engine.step()
         assert (state(engine, first), state(engine, second)) == (State.COPYING, State.WAITING)
+        gate.open()
         engine.drain()
         assert (engine.cached(first), engine.cached(second)) == (63, 63)
 
@@ -157,9 +159,11 @@ class TestReservation:
         engine = start({"admission": "shadow"})
         restoring = engine.add(engine.stored_turn(tokens(60)) + tokens(100))
         cold = engine.add(tokens(6 * BLOCK, seed=1))
+        gate = engine.gate(engine.transfers().loader._lane, "load")
         engine.step()
         assert state(engine, restoring) is State.COPYING
         assert cold.status == RequestStatus.RUNNING  # in the blocks that would have been reserved
+        gate.open()
         engine.drain()
         assert (engine.status["shadow_waits"], engine.status["waits"]) == (1, 0)
 
@@ -262,6 +266,19 @@ class TestWaitReports:
         ]
         make_room()
 
+    def test_wait_behind_a_cold_request_is_reported(self, start, log):
+        engine = start()
+        prompt = engine.stored_turn(tokens(100))
+        make_room = engine.hog(13)
+        cold, request = engine.add(tokens(100, seed=1)), engine.add(prompt)
+        engine.step(2)
+        (line,) = log.lines("waiting for GPU capacity: 3 blocks free, 7 needed")
+        assert f"request {cold.request_id!r} goes first" in line
+        assert [entry["request_id"] for entry in engine.status["waiting"]] == [request.request_id]
+        make_room()
+        engine.drain()
+        assert engine.cached(request) == STORED
+
     def test_wait_for_copies_says_so(self, start, log, monkeypatch):
         monkeypatch.setattr(restores, "MAX_COPIES", 2)
         engine = start()
@@ -303,6 +320,8 @@ class TestWaitReports:
         saved = engine.status["saved_bytes"]
         make_room = engine.hog(13)
         request = engine.add(prompt)
+        if when is State.COPYING:
+            engine.gate(engine.transfers().loader._lane, "load")
         if when in (State.COPYING, State.READY):
             make_room()
         engine.run_until(lambda: state(engine, request) is when)
@@ -357,6 +376,26 @@ class TestLookupAgain:
         engine.drain()
         assert engine.status["relookups"] > 20
         assert engine.cached(request) == STORED
+
+    @pytest.mark.parametrize("late", ["publish", "lookup"])
+    def test_finds_what_the_first_lookup_was_too_early_for(self, start, late):
+        engine = start()
+        if late == "lookup":
+            engine.stored_turn(tokens(100), reply=1)
+        gate = engine.gate(engine.directory, late)
+        if late == "publish":
+            engine.add(tokens(100), reply=1)
+            engine.step(6)
+            engine.clear_gpu()
+        make_room = engine.hog(13)
+        request = engine.add(tokens(105))
+        engine.step(24, seconds=1)
+        gate.open()
+        engine.step(12, seconds=1)
+        make_room()
+        engine.drain()
+        assert engine.cached(request) == 100
+        assert set(engine.status["recomputed"].values()) == {0}
 
     def test_first_lookup_that_times_out_is_recomputed(self, start, log):
         engine = start({"lookup_timeout": 5})

@@ -149,6 +149,20 @@ def test_turn_that_arrives_before_its_checkpoint_is_published_waits_for_it(start
     assert engine.cached(second) == 43
 
 
+def test_save_does_not_grow_late_while_the_engine_takes_no_steps(start):
+    """An engine inside the caller's process steps only during a call."""
+    engine = start()
+    first = engine.add(tokens(40))
+    engine.run_until(first.is_finished)
+    gate = engine.gate(engine.directory, "publish")
+    engine.clock.now += 600
+    second = engine.add([*first.all_token_ids, 1, 2, 3])
+    engine.step(30, seconds=0.001)
+    gate.open()
+    engine.drain()
+    assert engine.cached(second) == 43
+
+
 def test_turn_does_not_wait_long_for_a_slow_save(start):
     engine = start()
     engine.step()
@@ -272,6 +286,17 @@ def test_slow_save_gives_its_blocks_up_to_a_request_that_needs_them(start, store
     assert len(manifests(store)) == 1
     engine.clear_gpu()
     assert engine.cached(engine.turn(tokens(100))) == 0
+
+
+def test_slow_save_is_kept_while_requests_wait_only_for_a_run_slot(start):
+    engine = start(blocks=32, max_num_seqs=1)
+    gate = engine.gate(engine.transfers().saver._lane, "save")
+    for seed, reply in enumerate([1, 40, 1]):
+        engine.add(tokens(40, seed), reply)
+    engine.step(30, seconds=1)
+    gate.open()
+    engine.drain()
+    assert engine.status["saves"]["gave_way"] == 0
 
 
 def test_running_request_waits_for_a_save_instead_of_being_preempted(start):

@@ -1,5 +1,6 @@
 """Whatever fails, requests finish with the right KV, and the engine lives."""
 
+import resource
 import sqlite3
 import time
 
@@ -153,6 +154,64 @@ def test_read_that_hangs_ends_in_a_recompute_and_drops_nothing(start, store, mon
     assert engine.cached(engine.turn(prompt)) == len(prompt) - 1
 
 
+def test_running_out_of_file_descriptors_is_not_mistaken_for_damage(start, store):
+    engine = start(BUFFER)
+    prompt = conversation(engine, 2)
+    assert engine.cached(engine.turn(prompt, reply=1)) == 4 * BLOCK  # opens the adapter
+    engine.clear_gpu()
+    listed, limits = manifests(store), resource.getrlimit(resource.RLIMIT_NOFILE)
+    request = engine.add(prompt, reply=1)
+    engine.settle()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        engine.run_until(request.is_finished)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    engine.drain()
+    assert engine.status["recomputed"]["load_failed"] == len(prompt) - 1
+    assert manifests(store) == listed
+
+
+def test_files_evicted_while_a_write_hangs_are_deleted_afterwards(start, store, monkeypatch):
+    engine = start({"store_size": "1MiB"})
+    for seed in range(6):
+        engine.turn(tokens(100, seed))
+    monkeypatch.setattr(folder, "TASK_SECONDS", 0.05)
+    adapter = engine.transfers().saver.folder._adapter
+    adapter.pop_completed_store_tasks = dict
+    for seed in range(6, 9):
+        engine.turn(tokens(200, seed))
+    monkeypatch.undo()
+    del adapter.pop_completed_store_tasks
+    engine.turn(tokens(100, seed=9))
+    engine.drain()
+    listed = {object_id for manifest in manifests(store) for object_id in manifest.object_ids()}
+    assert len(list(store.glob("pages/*.data"))) == len(listed)
+
+
+def test_lease_whose_release_failed_is_released_later(start, store):
+    engine = start({"store_size": "1MiB"}, blocks=64, max_model_len=1024)
+    prompt = engine.stored_turn(tokens(30 * BLOCK))
+    engine.directory._clean_up = raises(sqlite3.DatabaseError("injected"))
+    assert engine.cached(engine.turn(prompt)) == 30 * BLOCK + 3
+    del engine.directory._clean_up
+    assert engine.cached(engine.turn(engine.stored_turn(tokens(40 * BLOCK, seed=1)))) > 0
+
+
+def test_stray_files_and_malformed_object_ids_are_harmless(start, store):
+    engine = start({"store_size": "1MiB"})
+    engine.turn(tokens(100))
+    with sqlite3.connect(store / "directory.sqlite") as db:
+        db.execute("UPDATE objects SET id = '../' || hex(id)")
+    for seed in range(1, 10):
+        prompt = engine.stored_turn(tokens(100, seed))
+    stray = store / "pages" / "kvresume@notes.data"
+    stray.touch()
+    later = start({"store_size": "1MiB"})
+    assert later.cached(later.turn(prompt)) == 103
+    assert stray.exists()
+
+
 def test_restore_finds_host_memory_behind_a_backlog_of_writes(start):
     engine = start(BUFFER | {"host_memory": "6MiB"}, blocks=900, max_model_len=16384)
     prompt = engine.stored_turn(tokens(200 * BLOCK), reply=1)
@@ -182,9 +241,11 @@ def test_failing_directory_costs_only_misses(start, log):
 def test_a_thousand_lookups_time_out_and_leave_nothing(start):
     engine = start()
     engine.gate(engine.directory, "lookup")
-    requests = [engine.add(tokens(3, seed)) for seed in range(1000)]
+    requests = [engine.add(tokens(3))]
+    engine.settle()
+    requests += [engine.add(tokens(3, seed)) for seed in range(1000)]
     engine.scheduler.max_num_active_reqs = 0
-    engine.step(2, seconds=11)
+    engine.step(seconds=11)
     engine.settle()
     service = engine.side.service
     assert (engine.side.lookups.num_open, len(service._questions)) == (0, 0)

@@ -11,6 +11,7 @@ import pytest
     ("module", "forbidden"),
     [
         ("bridge.restores", "vllm lmcache torch asyncio sqlite3 socket"),
+        ("connectors.vllm", "lmcache llvmlite"),
         ("connectors.pages", "vllm lmcache msgspec pydantic"),
     ],
 )

@@ -63,6 +63,11 @@ class TestRestart:
 
         assert after_restart(start, between=replace_with_same_size_and_time) == 0
 
+    def test_other_image_preprocessing_misses(self, start, model):
+        file = model / "preprocessor_config.json"
+        file.write_text('{"image_mean": 0.5}')
+        assert after_restart(start, between=lambda: file.write_text('{"image_mean": 0.4}')) == 0
+
     def test_same_weights_at_another_path_hit(self, start, model, tmp_path):
         assert after_restart(start, model=shutil.copytree(model, tmp_path / "moved")) == 73
 
@@ -119,6 +124,15 @@ class TestReset:
         engine.clear_gpu()
         assert engine.cached(engine.turn([*request.all_token_ids, 1])) == 99
 
+    def test_without_the_connector_it_loses_no_save_in_flight(self, start):
+        engine = start()
+        first = engine.add(tokens(70))
+        engine.run_until(first.is_finished)
+        assert len(engine.side.pins) > 0
+        engine.clear_gpu()
+        second = engine.turn([*first.all_token_ids, 1])
+        assert engine.restored[second.request_id] == 73
+
     def test_waiter_drops_its_answer(self, start, log):
         engine = start()
         prompt = engine.stored_turn(tokens(100))
@@ -131,6 +145,30 @@ class TestReset:
         engine.drain()
         assert engine.cached(request) == 0
         assert len(log.warnings("admitted without the restore: cache_reset")) == 1
+
+    def test_load_that_fails_afterwards_does_not_fall_back_to_the_old_namespace(self, start, store):
+        engine = start({"host_mode": "buffer"})
+        prompt = engine.stored_turn(tokens(70))
+        (object_id,) = manifests(store)[-1].object_ids()
+        next(store.glob(f"pages/*{object_id.hex()}.data")).unlink()
+        gate = engine.gate(engine.transfers().loader, "_load")
+        request = engine.add(prompt)
+        engine.step()
+        engine.model.weights = b"new weights"
+        assert not engine.scheduler.reset_prefix_cache(reset_connector=True)
+        gate.open()
+        engine.drain()
+        assert engine.cached(request) == 0
+
+    def test_namespace_moves_even_if_a_restore_makes_vllm_raise(self, start):
+        engine = start()
+        prompt = engine.stored_turn(tokens(70))
+        engine.gate(engine.transfers().loader, "_load")
+        engine.add(prompt)
+        engine.step()
+        with pytest.raises(RuntimeError, match="Failed to reset"):
+            engine.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+        assert engine.status["namespace"]["private"]
 
     def test_request_that_runs_across_it_is_not_saved(self, start, store):
         engine = start()
@@ -172,6 +210,15 @@ class TestSameTokens:
         assert [self.cached(engine, **old) for _ in range(2)] == [0, 69]
         new = adapter(tmp_path / "one", b"2", number)
         assert [self.cached(engine, **new) for _ in range(2)] == [0, 0]
+
+    def test_adapter_swapped_under_a_running_request(self, start, store, tmp_path):
+        old, new = adapter(tmp_path / "old", b"1"), adapter(tmp_path / "new", b"2")
+        engine = start()
+        engine.add(tokens(20), reply=40, **old)
+        engine.step(10)
+        engine.add(tokens(20, seed=1), **new)
+        engine.drain()
+        assert [manifest.num_tokens for manifest in manifests(store)] == [20]
 
     @pytest.mark.parametrize(("content", "expected"), [(b"1", 69), (b"2", 0)])
     def test_adapter_after_a_restart(self, start, tmp_path, content, expected):

@@ -19,6 +19,8 @@ from kvresume.bridge.states import Question, Restore, State
 
 MAX_ATTEMPTS = 4
 REVALIDATE_SECONDS = 2.0
+_NO_ANSWER = {Reason.LOOKUP_TIMEOUT, Reason.DIRECTORY_ERROR}
+_PASSING = {*_NO_ANSWER, Reason.NOT_YET_SAVED}
 
 
 class Lookups:
@@ -49,11 +51,15 @@ class Lookups:
         elif restore.question:
             if now >= restore.question.deadline:
                 self._unanswered(restore, Reason.LOOKUP_TIMEOUT, now)
-        elif restore.state in (State.ANSWERED, State.WAITING) and restore.needs_copy:
-            if now - restore.looked_up_at > self._timeout_seconds / 2:
+        elif restore.state in (State.ANSWERED, State.WAITING):
+            may_find_more = (
+                restore.reason in _PASSING and restore.lost_tokens > restore.local_tokens
+            )
+            is_stale = now - restore.looked_up_at > self._timeout_seconds / 2
+            if is_stale and restore.max_tokens and (restore.missing_tokens or may_find_more):
                 self._counters.relookups += 1
                 self._look_up(restore, now)
-            elif now - restore.validated_at >= REVALIDATE_SECONDS:
+            elif restore.missing_tokens and now - restore.validated_at >= REVALIDATE_SECONDS:
                 self.revalidate(restore, now)
 
     def revalidate(self, restore: Restore, now: float) -> None:
@@ -76,6 +82,8 @@ class Lookups:
             if not event.listed:
                 self.fall_back(restore, Reason.CHECKPOINT_GONE, now)
             return
+        if restore.reason in _NO_ANSWER and not restore.gave_up:
+            restore.reason, restore.lost_tokens = None, 0
         found_tokens = event.checkpoint.num_tokens if event.checkpoint else 0
         if found_tokens < restore.selected_tokens:
             restore.give_up(Reason.CHECKPOINT_GONE)
@@ -92,7 +100,9 @@ class Lookups:
             self._counters.fallbacks += 1
             restore.move(State.LOOKING_UP)
             self._look_up(restore, now)
-        elif restore.state is State.COPYING:
+            return
+        restore.max_tokens = 0
+        if restore.state is State.COPYING:
             restore.move(State.ANSWERED)
 
     def release(self, restore: Restore) -> None:
@@ -106,7 +116,7 @@ class Lookups:
             restore.question = None
 
     def _look_up_after_saves(self, restore: Restore, now: float) -> None:
-        if any(self._saves.is_worth_waiting_for(save, now) for save in restore.awaited_saves):
+        if any(map(self._saves.is_worth_waiting_for, restore.awaited_saves)):
             return
         if restore.awaited_saves:
             expected_tokens = min(max(restore.awaited_saves.values()), restore.max_tokens)

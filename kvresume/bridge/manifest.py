@@ -31,8 +31,8 @@ def object_id(manifest_id: bytes, rank: int, serial: int) -> bytes:
 
 def object_writer(identifier: bytes) -> tuple[bytes, int]:
     """The manifest and the rank that an object was written for."""
-    manifest_id, rank, _ = _OBJECT_ID.unpack(identifier)
-    return manifest_id, rank
+    manifest_id, rest = identifier[:MANIFEST_ID_BYTES], identifier[MANIFEST_ID_BYTES:]
+    return manifest_id, int.from_bytes(rest[:2])
 
 
 class Page(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -32,8 +32,8 @@ LOOKUP_PATIENCE_SECONDS = 2.0
 PIN_PATIENCE_SECONDS = 5.0
 """How old a save may be for it to keep blocks that requests need."""
 DIRECTORY_PATIENCE_SECONDS = 60.0
-MIN_STEPS = 8
-"""A save moves on only between steps, so it isn't late before this many, however long they take."""
+MAX_STEP_SECONDS = 0.25
+"""A save moves on only between steps, so a long step or a pause ages it by no more than this."""
 WARNING_SECONDS = 30.0
 
 _ROUTINE = {
@@ -53,7 +53,7 @@ class Save:
     """By group, from the first token on, without the captured pages."""
     slot: int | None
     started_at: float
-    started_step: int
+    """On the saves' own clock, which runs only while the engine steps."""
     pinned: bool = True
     start_tokens: int | None = None
     """Where its new pages start, once the directory has planned it."""
@@ -73,7 +73,7 @@ class Saves:
         self._ids = itertools.count()
         self._saves: dict[int, Save] = {}
         self._free_slots = list(range(num_slots))
-        self._step = 0
+        self._stepped_at = self._stepping_seconds = 0.0
         self._warned_at: dict[SaveOutcome, float] = {}
 
     def __len__(self) -> int:
@@ -117,7 +117,7 @@ class Saves:
         if slot is not None:
             tails = {group: held[group].pop() for group, n in enumerate(sizes) if num_tokens % n}
             self._outbox.workers.append(Capture(save_id, slot, tails))
-        save = Save(save_id, request_id, prompt, held, slot, now, self._step)
+        save = Save(save_id, request_id, prompt, held, slot, self._stepping_seconds)
         self._saves[save_id] = save
         self._outbox.directory.append(PlanSave(save_id, prompt))
         return save
@@ -153,9 +153,10 @@ class Saves:
             self._end(save, event.outcome, now)
 
     def end_step(self, now: float) -> None:
-        self._step += 1
+        self._stepping_seconds += min(now - self._stepped_at, MAX_STEP_SECONDS)
+        self._stepped_at = now
         for save in list(self._saves.values()):
-            if not self._is_late(save, DIRECTORY_PATIENCE_SECONDS, now):
+            if not self._is_late(save, DIRECTORY_PATIENCE_SECONDS):
                 break  # the rest are younger
             if save.publishing:
                 save.stored.clear()  # it may yet be listed, so its objects must stay
@@ -163,19 +164,19 @@ class Saves:
             elif not self._with_workers(save):
                 self._abandon(save, SaveOutcome.DIRECTORY_ERROR, now)
 
-    def late_pins(self, now: float) -> list[int]:
+    def late_pins(self) -> list[int]:
         """The saves that have had their blocks for long enough."""
         late = itertools.takewhile(
-            lambda save: self._is_late(save, PIN_PATIENCE_SECONDS, now), self._saves.values()
+            lambda save: self._is_late(save, PIN_PATIENCE_SECONDS), self._saves.values()
         )
         return [save.id for save in late if save.pinned]
 
     def give_way(self, save_id: int, now: float) -> None:
         self._abandon(self._saves[save_id], SaveOutcome.GAVE_WAY, now)
 
-    def reset(self, now: float, *, only_pinned: bool) -> None:
+    def reset(self, now: float) -> None:
         for save in list(self._saves.values()):
-            if save.pinned or not (only_pinned or save.publishing):
+            if not save.publishing:
                 self._abandon(save, SaveOutcome.CACHE_RESET, now)
 
     def leading_to(self, prompt: Prompt) -> dict[int, int]:
@@ -186,14 +187,14 @@ class Saves:
             if not save.abandoned and prompt.starts_with(save.prompt)
         }
 
-    def is_worth_waiting_for(self, save_id: int, now: float) -> bool:
+    def is_worth_waiting_for(self, save_id: int) -> bool:
         save = self._saves.get(save_id)
         if save is None or save.abandoned:
             return False
-        return not self._is_late(save, LOOKUP_PATIENCE_SECONDS, now)
+        return not self._is_late(save, LOOKUP_PATIENCE_SECONDS)
 
-    def _is_late(self, save: Save, seconds: float, now: float) -> bool:
-        return now - save.started_at > seconds and self._step - save.started_step > MIN_STEPS
+    def _is_late(self, save: Save, seconds: float) -> bool:
+        return self._stepping_seconds - save.started_at > seconds
 
     def _with_workers(self, save: Save) -> bool:
         return save.start_tokens is not None and len(save.stored) < self._layout.num_ranks

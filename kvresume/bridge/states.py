@@ -108,12 +108,13 @@ class Restore:
 
     @property
     def selected_tokens(self) -> int:
-        return min(self.checkpoint.num_tokens, self.max_tokens) if self.checkpoint else 0
+        checkpoint = self.checkpoint  # read once, since the status thread gets here too
+        return min(checkpoint.num_tokens, self.max_tokens) if checkpoint else 0
 
     @property
-    def needs_copy(self) -> bool:
-        """Its checkpoint is longer than what the GPU cache held when the engine last looked."""
-        return self.selected_tokens > self.local_tokens
+    def missing_tokens(self) -> int:
+        """What its checkpoint has beyond the GPU cache, as of when the engine last looked."""
+        return max(self.selected_tokens - self.local_tokens, 0)
 
     def miss(self, reason: Reason, num_tokens: int) -> None:
         if num_tokens >= self.lost_tokens:

@@ -81,6 +81,9 @@ class CpuLane:
         blocks, pages = self._pairs(batch)
         torch._foreach_copy_(blocks, pages)
 
+    def wait(self, mark: Mark) -> None:
+        """There is nothing to wait for."""
+
     @staticmethod
     def _pairs(batch: Batch) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         pairs = [
@@ -113,9 +116,20 @@ class CudaLane:
             torch._foreach_copy_(staged.unbind(), list(batch.pages), non_blocking=True)
             batch.cache.scatter(batch.block_ids, staged)
 
+    def wait(self, mark: Mark) -> None:
+        """Block until the compute stream has got to the mark."""
+        assert mark is not None
+        self._select_device()
+        mark.synchronize()
+
+    def _select_device(self) -> None:
+        """A new thread starts on device 0, where any call would take memory for a context."""
+        torch.cuda.set_device(self._staging.device)
+
     @contextmanager
     def _ordered(self, batch: Batch, after: Mark) -> Iterator[torch.Tensor]:
         assert after is not None
+        self._select_device()
         shape = (len(batch.block_ids), batch.cache.page_bytes)
         with torch.inference_mode(), torch.cuda.stream(self._stream):
             self._stream.wait_event(after)

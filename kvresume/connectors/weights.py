@@ -14,7 +14,7 @@ from kvresume.connectors.log import logger
 
 _PATTERNS = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.tensors"),
-    *("*.index.json", "*quant*.json", "adapter_config.json", "*.py"),
+    *("*.index.json", "*quant*.json", "adapter_config.json", "*processor_config.json", "*.py"),
 )
 _DIGEST_BYTES = 32
 SETTLE_NS = 2 * 10**9
@@ -92,9 +92,14 @@ class Adapters:
         self._started_ns = started_ns
         self._run = os.urandom(16)
         self._seen: dict[str, tuple[dict[str, Signature], bytes | None]] = {}
+        self._paths: dict[int, str | None] = {}
 
     def identify(self, adapter: Adapter) -> bytes | None:
-        """None once its files have changed: which version the engine has is then unknown."""
+        """None once it is unknown which version the engine has."""
+        # The engine keeps one adapter for each number, and swaps it under running requests.
+        if self._paths.setdefault(adapter.number, adapter.path) != adapter.path:
+            self._paths[adapter.number] = None
+            return None
         path = Path(adapter.path).expanduser()
         files = weight_files(path)
         if adapter.path not in self._seen:

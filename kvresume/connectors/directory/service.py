@@ -89,7 +89,7 @@ class DirectoryService:
                     self._cancel_question(holder)
                     if holder in self._leased:
                         self._leased.remove(holder)
-                        self._spawn(self._call(self._directory.release, [holder]))
+                        self._spawn(self._call(self._directory.release, holder))
                 case Drop(manifest_id):
                     self._spawn(self._call(self._directory.drop, manifest_id))
                 case PlanSave(save_id):
@@ -144,9 +144,9 @@ class DirectoryService:
             published = await self._call(self._directory.publish, plan, prefixes, await pages)
             outcome = SaveOutcome.PUBLISHED if published else SaveOutcome.PARENT_GONE
         finally:
-            # A cancelled call may have planned or published without our seeing it.
+            # A cancelled call may have planned it without our seeing that.
             if outcome in (SaveOutcome.DIRECTORY_ERROR, SaveOutcome.PARENT_GONE):
-                self._spawn(self._call(self._directory.drop, manifest_id))
+                self._spawn(self._call(self._directory.abandon, manifest_id))
             if plan:
                 self._writers.pop(plan.first_key).set()
             self._reply(SaveEnded(command.save_id, outcome))

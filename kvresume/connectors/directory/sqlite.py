@@ -8,7 +8,7 @@ import itertools
 import sqlite3
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvresume.bridge.accounting import SaveOutcome
@@ -80,6 +80,10 @@ class SqliteDirectory:
         self._count_own_size = count_own_size
         self._evicted = evicted
         self._writing: dict[bytes, bytes] = {}  # manifest id -> first key
+        self._holders: set[int] = set()
+        # Clean-ups stay here until they succeed, or a passing fault would pin room for good.
+        self._released: set[int] = set()
+        self._abandoned: set[bytes] = set()
         self.used_bytes = 0
 
     def lookup(self, holder: int, prefixes: Prefixes, max_tokens: int) -> Checkpoint | None:
@@ -97,6 +101,8 @@ class SqliteDirectory:
                     (self._owner, holder, match.number),
                 )
                 rows = self._chain(match.number)
+            self._holders.add(holder)
+            self._released.discard(holder)  # its earlier leases now end with this one
             chain: list[Manifest] = []
             end_tokens = match.num_tokens
             for index, (manifest_id, encoded) in enumerate(rows):
@@ -119,17 +125,23 @@ class SqliteDirectory:
     def is_listed(self, manifest_id: bytes) -> bool:
         return self._number(manifest_id) is not None
 
-    def release(self, holders: Sequence[int]) -> None:
-        with transaction(self._db):
-            self._db.executemany(
-                "DELETE FROM leases WHERE owner = ? AND holder = ?",
-                [(self._owner, holder) for holder in holders],
-            )
+    def release(self, holder: int) -> None:
+        if holder in self._holders:
+            self._holders.remove(holder)
+            self._released.add(holder)
+        self._clean_up()
+
+    def abandon(self, manifest_id: bytes) -> None:
+        """Give back the room of a checkpoint, if it was planned and not published."""
+        if self._writing.pop(manifest_id, None):
+            self._abandoned.add(manifest_id)
+        self._clean_up()
 
     def plan(
         self, manifest_id: bytes, prefixes: Prefixes, conversation: str | None
     ) -> Plan | Overlap | SaveOutcome:
         """Make room for the pages of ``prefixes`` that aren't stored yet."""
+        self._clean_up()
         object_ids: list[bytes] = []
         try:
             with transaction(self._db):
@@ -184,7 +196,6 @@ class SqliteDirectory:
 
     def drop(self, manifest_id: bytes) -> None:
         """Remove a checkpoint, published or not, and all that extend it."""
-        self._writing.pop(manifest_id, None)
         with transaction(self._db):
             rows = self._db.execute(
                 """WITH RECURSIVE family (number) AS (
@@ -217,6 +228,15 @@ class SqliteDirectory:
             self._db.execute("DELETE FROM leases WHERE owner = ?", (self._owner,))
         finally:
             self._db.close()
+
+    def _clean_up(self) -> None:
+        for holder in list(self._released):
+            query = "DELETE FROM leases WHERE owner = ? AND holder = ?"
+            self._db.execute(query, (self._owner, holder))
+            self._released.remove(holder)
+        for manifest_id in list(self._abandoned):
+            self.drop(manifest_id)
+            self._abandoned.remove(manifest_id)
 
     def _longest(
         self, prefixes: Prefixes, limit_tokens: int
@@ -315,7 +335,9 @@ class SqliteDirectory:
         return int(page_bytes + own_bytes * self._count_own_size)
 
     def _remove(self, number: int) -> list[bytes]:
-        rows = self._db.execute("SELECT id FROM objects WHERE checkpoint = ?", (number,)).fetchall()
+        rows = self._db.execute(
+            "SELECT CAST(id AS BLOB) FROM objects WHERE checkpoint = ?", (number,)
+        ).fetchall()
         self._db.execute("DELETE FROM checkpoints WHERE number = ?", (number,))
         return list(itertools.chain.from_iterable(rows))
 

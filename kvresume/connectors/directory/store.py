@@ -13,8 +13,8 @@ from kvresume.bridge.messages import UseFolder
 from kvresume.connectors.directory.owners import Owner
 from kvresume.connectors.directory.schema import connect
 from kvresume.connectors.directory.sqlite import SqliteDirectory
+from kvresume.connectors.lmcache.alignment import aligned
 from kvresume.connectors.lmcache.folder import sweep
-from kvresume.connectors.lmcache.host import aligned
 
 MAX_JOURNAL_BYTES = 16 * 2**20
 JOURNAL_SLACK_BYTES = 128 * 2**10

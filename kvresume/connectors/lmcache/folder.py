@@ -1,15 +1,17 @@
 """Objects in a folder, through LMCache's native file adapter (L2)."""
 
+import errno
 import select
 import shutil
 import time
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lmcache.v1.distributed.api import ObjectKey
-from lmcache.v1.distributed.key_codec import decode_fs_filename
+from lmcache.v1.distributed.key_codec import decode_fs_filename, encode_fs_filename
 from lmcache.v1.distributed.l2_adapters import create_l2_adapter
 from lmcache.v1.distributed.l2_adapters.fs_native_l2_adapter import FSNativeL2AdapterConfig
 from lmcache.v1.platform import consume_fd
@@ -36,7 +38,9 @@ class PageFolder:
         self._config = FSNativeL2AdapterConfig(
             str(path), relative_tmp_dir=f"{_UNFINISHED}/{owner}.{rank}", num_read_workers=0
         )
+        self._path = path
         self._host = host
+        self._undeleted: list[bytes] = []
         self._overdue: tuple[Callable[[], Any], Sequence[HostObject]] | None = None
 
     @cached_property
@@ -44,17 +48,21 @@ class PageFolder:
         return create_l2_adapter(self._config)
 
     def read(self, items: Sequence[HostObject]) -> list[bool]:
-        """Fill the objects. Returns which of them were there in full."""
-        self._collect_overdue()
+        """Fill the objects. Returns False for each that is missing, short or unreadable."""
+        self.catch_up()
         adapter = self._adapter
         task = adapter.submit_load_task(_keys(items), [item.memory for item in items])
         found = self._finish(
             adapter.get_load_event_fd(), lambda: adapter.query_load_result(task), items
         )
-        return [found.test(index) for index in range(len(items))]
+        filled = [found.test(index) for index in range(len(items))]
+        for item, is_filled in zip(items, filled, strict=True):
+            if not is_filled:
+                self._confirm_damage(item)
+        return filled
 
     def write(self, items: Sequence[HostObject]) -> None:
-        self._collect_overdue()
+        self.catch_up()
         adapter = self._adapter
         task = adapter.submit_store_task(_keys(items), [item.memory for item in items])
         result = self._finish(
@@ -66,8 +74,22 @@ class PageFolder:
             raise FolderError("the store's folder refused a write: is it full or read-only?")
 
     def delete(self, object_ids: Collection[bytes]) -> None:
-        self._collect_overdue()
-        self._adapter.delete([_key(object_id) for object_id in object_ids])
+        """If the folder is stuck, they go before the next write."""
+        self._undeleted += object_ids
+        with suppress(FolderError):
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Finish what an overdue call held up. Raises if it is still running."""
+        if self._overdue:
+            result, items = self._overdue
+            if result() is None:
+                raise FolderError("the store's folder is still busy with an overdue call")
+            self._overdue = None
+            self._host.release(items)
+        if self._undeleted:
+            self._adapter.delete([_key(object_id) for object_id in self._undeleted])
+            self._undeleted.clear()
 
     def close(self) -> bool:
         """Returns False if a task may still be using host memory."""
@@ -91,13 +113,16 @@ class PageFolder:
             consume_fd(event_fd)
         return outcome
 
-    def _collect_overdue(self) -> None:
-        if self._overdue:
-            result, items = self._overdue
-            if result() is None:
-                raise FolderError("the store's folder is still busy with an overdue call")
-            self._overdue = None
-            self._host.release(items)
+    def _confirm_damage(self, item: HostObject) -> None:
+        """The adapter reports any error as a miss, even running out of file descriptors."""
+        try:
+            size_bytes = len((self._path / encode_fs_filename(_key(item.id))).read_bytes())
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.EIO):
+                return
+            raise FolderError(f"a page can't be read: {error.strerror}") from error
+        if size_bytes >= len(item.data):
+            raise FolderError("a read failed, though its file is whole")
 
 
 def sweep(
@@ -108,8 +133,9 @@ def sweep(
     files = list(path.glob(f"{_KEY_PREFIX}@*.data"))
     known = known_manifests()
     for file in files:
-        if object_writer(decode_fs_filename(file.name).chunk_hash)[0] not in known:
-            file.unlink(missing_ok=True)
+        with suppress(ValueError):  # not a name of ours
+            if object_writer(decode_fs_filename(file.name).chunk_hash)[0] not in known:
+                file.unlink(missing_ok=True)
     for unfinished in path.glob(f"{_UNFINISHED}/*"):
         if not is_alive(unfinished.stem):
             shutil.rmtree(unfinished, ignore_errors=True)

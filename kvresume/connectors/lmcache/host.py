@@ -13,11 +13,7 @@ from lmcache.v1.distributed.api import MemoryLayoutDesc, ObjectKey
 from lmcache.v1.distributed.config import L1ManagerConfig, L1MemoryManagerConfig
 from lmcache.v1.distributed.l1_manager.factory import create_l1_managers
 
-ALIGN_BYTES = 4096
-
-
-def aligned(size_bytes: int) -> int:
-    return -(-size_bytes // ALIGN_BYTES) * ALIGN_BYTES
+from kvresume.connectors.lmcache.alignment import ALIGN_BYTES, aligned
 
 
 @dataclass(eq=False)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvresume.connectors.lmcache.host import aligned
+from kvresume.connectors.lmcache.alignment import aligned
 
 OBJECT_BYTES = 2**20
 """LMCache's file adapter is several times slower on smaller objects, so small pages are packed."""

@@ -9,7 +9,7 @@ import torch
 
 from kvresume.bridge.manifest import Page, object_id, object_writer
 from kvresume.bridge.messages import Capture, Copied, Store, Stored
-from kvresume.connectors.lmcache.folder import TASK_SECONDS, FolderError, PageFolder
+from kvresume.connectors.lmcache.folder import TASK_SECONDS, PageFolder
 from kvresume.connectors.lmcache.host import HostMemory, HostObject
 from kvresume.connectors.log import logger
 from kvresume.connectors.pages import Batch, GroupCache, Mark, open_lane
@@ -30,6 +30,8 @@ class _Progress:
     job: Store
     pages: list[list[Page]]
     object_ids: list[bytes] = field(default_factory=list)
+    written_ids: list[bytes] = field(default_factory=list)
+    """Those that may have a file."""
     failed: bool = False
 
 
@@ -78,11 +80,7 @@ class Saver:
     def delete(self, object_ids: Sequence[bytes]) -> None:
         """In line with the saves, so that room is made before the pages that need it arrive."""
         self.copier.submit(partial(self._host.delete, object_ids))
-        # Another engine may have written them, with more ranks than this one has.
-        own = [
-            item for item in object_ids if object_writer(item)[1] % self._num_ranks == self._rank
-        ]
-        self.copier.submit(partial(self.writer.submit, partial(self._delete_files, own)))
+        self.copier.submit(partial(self.writer.submit, partial(self._delete_own_files, object_ids)))
 
     def _new_slot(self, index: int) -> _Slot:
         pages = []
@@ -119,8 +117,7 @@ class Saver:
         if slot.holds is None or slot.holds.save_id != save.job.save_id:
             save.failed = True
             return
-        if after:
-            after.synchronize()  # the capture was queued before it, on the same stream
+        self._lane.wait(after)  # the capture was queued before it, on the same stream
         for group in slot.holds.block_ids:
             for item in self._allocate(save, self._caches[group].page_bytes, 1):
                 self._fill(save, group, [item], partial(item.data.copy_, slot.pages[group]))
@@ -178,7 +175,9 @@ class Saver:
 
     def _write(self, save: _Progress, items: list[HostObject]) -> None:
         try:
-            if self.folder and not save.failed:
+            if self.folder and items and not save.failed:
+                self.folder.catch_up()
+                save.written_ids += [item.id for item in items]
                 self.folder.write(items)
                 self._folder_works = True
                 for item in items:
@@ -200,13 +199,12 @@ class Saver:
         try:
             if failed:
                 self._host.delete(save.object_ids)
-                self._delete_files(save.object_ids)
+                self._delete_own_files(save.written_ids)
         finally:
             self._report(Stored(save.job.save_id, self._rank, None if failed else save.pages))
 
-    def _delete_files(self, object_ids: Sequence[bytes]) -> None:
-        if self.folder and object_ids:
-            try:
-                self.folder.delete(object_ids)
-            except FolderError as error:
-                logger.debug("the next start will remove %d files: %s", len(object_ids), error)
+    def _delete_own_files(self, object_ids: Sequence[bytes]) -> None:
+        # Another engine may have written them, with more ranks than this one has.
+        own = [i for i in object_ids if object_writer(i)[1] % self._num_ranks == self._rank]
+        if self.folder and own:
+            self.folder.delete(own)

@@ -1,9 +1,13 @@
-"""The class that vLLM loads. It starts each side, and keeps their faults from reaching vLLM."""
+"""The class that vLLM loads. It starts each side, and keeps their faults from reaching vLLM.
+
+vLLM imports this module while it builds its config, and its CPU worker crashes at start-up if
+LMCache is loaded by then. So each side, and LMCache with it, is imported only when it starts.
+"""
 
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
@@ -15,12 +19,15 @@ from kvresume.connectors.log import logger
 from kvresume.connectors.loop import SideLoop
 from kvresume.connectors.status import StatusServer
 from kvresume.connectors.vllm import compat
-from kvresume.connectors.vllm.scheduler_side import Engine, SchedulerSide
 from kvresume.connectors.vllm.wire import RankReady, RankUnable, StepJobs, StepReports
-from kvresume.connectors.vllm.worker_side import WorkerSide
 from kvresume.settings import bad_setting, parse_settings
 
+if TYPE_CHECKING:
+    from kvresume.connectors.vllm.scheduler_side import SchedulerSide
+    from kvresume.connectors.vllm.worker_side import WorkerSide
+
 T = TypeVar("T")
+U = TypeVar("U")
 STATUS_SECONDS = 60.0
 Finished = tuple[bool, dict[str, Any] | None]
 
@@ -129,6 +136,8 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
         if self._off_reason:
             logger.warning("checkpoints are off: %s", self._off_reason)
             return
+        from kvresume.connectors.vllm.scheduler_side import Engine, SchedulerSide
+
         page_bytes = tuple(tuple(rank.budget.page_bytes) for rank in ranks)
         layout = Layout(compat.block_tokens(self._cache_config), page_bytes)
         engine = Engine(self._config, self._support, layout, ranks, self._pool, self._manager)
@@ -148,11 +157,8 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        def match(side: SchedulerSide) -> tuple[int | None, bool]:
-            answer = side.matched_tokens(request, num_computed_tokens)
-            return answer, bool(answer)
-
-        return self._guarded(match, (0, False))
+        answer = self._guarded(lambda side: side.matched_tokens(request, num_computed_tokens), 0)
+        return answer, bool(answer)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         jobs = self._outbox.workers
@@ -181,16 +187,16 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
         return False, {"kvresume": {"restored_tokens": restored_tokens}}
 
     def has_pending_block_frees(self) -> bool:
-        return self._guarded(SchedulerSide.will_free_blocks, False)
+        return self._guarded(lambda side: side.will_free_blocks(), False)
 
     def has_pending_push_work(self) -> bool:
-        return self._guarded(SchedulerSide.needs_steps, False)
+        return self._guarded(lambda side: side.needs_steps(), False)
 
     def reset_cache(self) -> bool:
-        self._guarded(SchedulerSide.reset, None)
+        self._guarded(lambda side: side.reset(), None)
         return True
 
-    def _guarded(self, call: Callable[[SchedulerSide], T], when_off: T) -> T:
+    def _guarded(self, call: Callable[["SchedulerSide"], T], when_off: U) -> T | U:
         """After a bug of ours no state can be trusted, so vLLM goes on as if we weren't there.
 
         Loads in flight still end, as the workers report them to vLLM themselves, and no save in
@@ -211,6 +217,8 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         if self._off_reason:
             return
+        from kvresume.connectors.vllm.worker_side import WorkerSide
+
         if self.worker_side:
             self.worker_side.close()
         self.worker_side = WorkerSide(self.settings, self._config, self._cache_config, kv_caches)

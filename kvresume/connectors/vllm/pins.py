@@ -1,25 +1,16 @@
 """Keeps GPU blocks from being reused while a save reads them."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 
 class Pins:
-    def __init__(self, pool: Any, before_reset: Callable[[], None]) -> None:
+    def __init__(self, pool: Any) -> None:
         self._pool = pool
         self._block_ids: dict[int, Sequence[Sequence[int]]] = {}  # by save, then by group
         self._counts: Counter[int] = Counter()
-
-        # vLLM refuses to reset its cache while any block is held, and asks connectors only
-        # afterwards. A refused reset after a weight update would leave stale KV in use.
-        reset = pool.reset_prefix_cache
-
-        def reset_without_pins(*arguments: Any, **options: Any) -> Any:
-            before_reset()
-            return reset(*arguments, **options)
-
-        pool.reset_prefix_cache = reset_without_pins
 
     def __len__(self) -> int:
         return len(self._block_ids)
@@ -39,6 +30,17 @@ class Pins:
     def unpin_all(self) -> None:
         for save_id in list(self._block_ids):
             self.unpin(save_id)
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """No block may be allocated meanwhile."""
+        pinned = dict(self._block_ids)
+        self.unpin_all()
+        try:
+            yield
+        finally:
+            for save_id, block_ids in pinned.items():
+                self.pin(save_id, block_ids)
 
     def withholds(self, save_id: int) -> bool:
         """Some of its blocks would be free but for pins."""

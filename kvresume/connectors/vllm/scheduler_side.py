@@ -26,6 +26,7 @@ from kvresume.bridge.messages import (
 )
 from kvresume.bridge.restores import Restores
 from kvresume.bridge.saves import Saves
+from kvresume.bridge.waits import Waits
 from kvresume.connectors.directory.service import DirectoryService
 from kvresume.connectors.directory.store import OpenStore, open_folder, open_memory
 from kvresume.connectors.log import logger
@@ -91,7 +92,8 @@ class SchedulerSide:
         self.service = DirectoryService(
             self._store.directory, self._namespace.prefixes_of, side_loop.loop, self._inbox.put
         )
-        self.pins = Pins(engine.pool, self._before_gpu_reset)
+        self.pins = Pins(engine.pool)
+        self._watch_gpu_resets()
         self.ledger: Ledger | None = None
         self._admission = self._choose_admission()
         num_slots = min(rank.budget.num_slots for rank in engine.ranks)
@@ -101,10 +103,10 @@ class SchedulerSide:
             engine.layout,
             self._admission,
             self.lookups,
+            Waits(settings.max_wait, outbox, counters),
             outbox,
             counters,
             enforce=settings.admission == "on",
-            max_wait_seconds=settings.max_wait,
         )
 
     def new_request(self, request: Any) -> None:
@@ -148,13 +150,13 @@ class SchedulerSide:
 
     def end_pass(self, scheduled_tokens: dict[str, int]) -> None:
         now = self._clock()
-        self.restores.end_pass(now)
+        self._blocks_wanted |= self.restores.end_pass(now)
         self._receive()
         self.saves.end_step(now)
         self.restores.tick(now)
         self._checkpoint_prompts(scheduled_tokens)
-        if self._blocks_wanted or self.restores.any_held_back:
-            for save_id in self.saves.late_pins(now):
+        if self._blocks_wanted:
+            for save_id in self.saves.late_pins():
                 if self.pins.withholds(save_id):
                     self.saves.give_way(save_id, now)
         self._blocks_wanted = False
@@ -201,7 +203,7 @@ class SchedulerSide:
     def reset(self) -> None:
         now = self._clock()
         self._namespace.move()
-        self.saves.reset(now, only_pinned=False)
+        self.saves.reset(now)
         self.restores.reset(self._namespace.key, now)
         self._flush()
         logger.info("the cache was reset: this engine now has a namespace of its own")
@@ -287,10 +289,23 @@ class SchedulerSide:
             self.pins.pin(save.id, save.block_ids)
             tracked.saved_tokens = len(save.prompt.tokens)
 
-    def _before_gpu_reset(self) -> None:
-        if len(self.pins):
-            self.saves.reset(self._clock(), only_pinned=True)
-            self._flush()
+    def _watch_gpu_resets(self) -> None:
+        """vLLM refuses to reset its cache while any block is held, and tells us only afterwards.
+
+        After a weight update, a reset that we made fail would leave stale KV in use.
+        """
+        reset_pool = self._engine.pool.reset_prefix_cache
+
+        def reset(*arguments: Any, **options: Any) -> Any:
+            with self.pins.lifted():  # a reset forgets hashes, and leaves the blocks' bytes alone
+                done = reset_pool(*arguments, **options)
+            statuses = (tracked.request.status.name for tracked in self._requests.values())
+            if not done and self.restores.hold_blocks and "RUNNING" not in statuses:
+                # A restore can't be preempted, and vLLM may now raise without ever telling us.
+                self.reset()
+            return done
+
+        self._engine.pool.reset_prefix_cache = reset
 
     def _receive(self) -> None:
         while not self._inbox.empty():
