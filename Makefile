@@ -10,6 +10,9 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 
 UV = .tools/bin/uv
 INSTALLED = .venv/.installed-$(ENGINE)
+# The official wheel of the newest release. Its scheduler runs without a GPU.
+NEWEST = 0.35.0
+NEWEST_VLLM = .tools/vllm-$(NEWEST)
 
 .PHONY: env demo test lint compare
 
@@ -25,11 +28,16 @@ $(INSTALLED): pyproject.toml | $(UV)
 	rm -f .venv/.installed-*
 	touch $@
 
+$(NEWEST_VLLM)/.installed: | $(INSTALLED)
+	$(UV) pip install --system-certs --python .venv --no-deps --target $(NEWEST_VLLM) vllm==$(NEWEST)
+	touch $@
+
 demo: env
 	.venv/bin/kvresume demo
 
-test: env
+test: env $(NEWEST_VLLM)/.installed
 	.venv/bin/pytest tests
+	PYTHONPATH=$(CURDIR)/$(NEWEST_VLLM) VLLM_TARGET_DEVICE=cpu .venv/bin/pytest tests
 	.venv/bin/pytest e2e
 
 lint: env

@@ -9,7 +9,7 @@ from kvresume.bridge import saves
 from kvresume.bridge.manifest import decode_manifest
 from kvresume.bridge.messages import Capture, Load
 from kvresume.connectors.transfers import budget
-from tests.rig.config import BLOCK, PAGE_BYTES
+from tests.rig.config import BLOCK, LAYERS, PAGE_BYTES, attention_layer, cache_group
 from tests.rig.engine import tokens
 
 
@@ -56,13 +56,11 @@ def test_every_memory_layout_comes_back(start, layout):
 
 def test_groups_with_different_block_sizes_come_back(start):
     def split(cache):
-        (group,) = cache.kv_cache_groups
         (tensor,) = cache.kv_cache_tensors
-        wide = group.kv_cache_spec.copy_with_new_block_size(2 * BLOCK)
-        first, second = group.layer_names
+        first, second = LAYERS
         cache.kv_cache_groups = [
-            type(group)([first], group.kv_cache_spec),
-            type(group)([second], wide),
+            cache_group(first, attention_layer(BLOCK)),
+            cache_group(second, attention_layer(2 * BLOCK)),
         ]
         size = 3 * tensor.layer_stride
         cache.kv_cache_tensors = [

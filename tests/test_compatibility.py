@@ -1,17 +1,14 @@
 """Engines that lack something. An older vLLM is made by deleting names from the real one."""
 
-import dataclasses
-
 import pytest
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched import scheduler
-from vllm.v1.kv_cache_interface import SlidingWindowSpec
 
 from kvresume.bridge.admission import Capacity
 from kvresume.connectors.vllm import KVResumeConnector
-from tests.rig.config import full_attention
+from tests.rig.config import PAGE_BYTES
 from tests.rig.engine import tokens
 
 
@@ -130,28 +127,11 @@ def test_default_failure_policy_becomes_recompute(start):
     assert start().scheduler.recompute_kv_load_failures
 
 
-def with_window(config):
-    specs = full_attention(config)
-    name, full = next(iter(specs.items()))
-    fields = {
-        key: getattr(full, key) for key in ("block_size", "num_kv_heads", "head_size", "dtype")
-    }
-    return specs | {name: SlidingWindowSpec(**fields, sliding_window=1024)}
-
-
-def padded(config):
-    specs = full_attention(config)
-    return {
-        name: dataclasses.replace(spec, page_size_padded=spec.page_size_bytes + 256)
-        for name, spec in specs.items()
-    }
-
-
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"specs": with_window}, "SlidingWindowSpec"),
-        ({"specs": padded}, "not made of whole pages"),
+        ({"layers": [{}, {"window": 1024}]}, "SlidingWindow"),
+        ({"layers": [{"page_size_padded": PAGE_BYTES}] * 2}, "not made of whole pages"),
         (
             {"edit": lambda c: setattr(c.parallel_config, "prefill_context_parallel_size", 2)},
             "prefill context parallelism",

@@ -47,7 +47,7 @@ class Engine:
         ranks=1,
         asynchronous=False,
         layout="LBNHC",
-        specs=configs.full_attention,
+        layers=({}, {}),
         edit=lambda config: None,
         edit_cache=lambda cache: None,
         **arguments,
@@ -55,7 +55,7 @@ class Engine:
         config = configs.engine_config(
             model, settings, ranks=ranks, asynchronous=asynchronous, **arguments
         )
-        cache = configs.cache_config(config, specs(config), blocks, layout)
+        cache = configs.cache_config(config, layers, blocks, layout)
         edit_cache(cache)
         scheduler_block, hash_block = resolve_kv_cache_block_sizes(cache, config)
         resolved_layout = config.cache_config.get_resolved_kv_cache_layout()
@@ -77,7 +77,6 @@ class Engine:
             structured_output_manager=StructuredOutputManager(config),
             block_size=scheduler_block,
             hash_block_size=hash_block,
-            log_stats=True,
         )
         self.connector = self.scheduler.connector
         self.clock = self.connector.clock = Clock()
@@ -262,10 +261,13 @@ class Engine:
             token = self.model.run(request, block_ids, end - count, end)
             sampled.append([token] if end >= request.num_tokens else [])
         ids = list(scheduled.num_scheduled_tokens)
+        indices = {"req_id_to_index": {request_id: index for index, request_id in enumerate(ids)}}
+        if "req_id_to_index" not in ModelRunnerOutput.__dataclass_fields__:  # gone in vLLM 0.35
+            indices = {}
         outputs = [
             ModelRunnerOutput(
                 req_ids=ids,
-                req_id_to_index={request_id: index for index, request_id in enumerate(ids)},
+                **indices,
                 sampled_token_ids=sampled,
                 kv_connector_output=self._end_worker_step(worker, scheduled),
             )

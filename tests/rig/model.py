@@ -44,7 +44,7 @@ class TagModel:
         positions = torch.arange(end)
         for rank, caches in enumerate(self.rank_caches):
             for group, ids in zip(self.groups, block_ids, strict=True):
-                size = group.kv_cache_spec.block_size
+                size = getattr(group, "kv_cache_spec", group).block_size
                 blocks, slots = torch.tensor(ids)[positions // size], positions % size
                 for name in group.layer_names:
                     cache = caches[name].view(torch.int32)  # block, head, token, content
