@@ -58,7 +58,7 @@ def bench(
         int, typer.Option(min=0, help="Tool output added after each reply.")
     ] = Workload.tool_tokens,
     gap: Annotated[
-        float, typer.Option(min=0, help="Seconds between a reply and the next turn.")
+        float, typer.Option(min=0, max=10**6, help="Seconds between a reply and the next turn.")
     ] = Workload.gap_seconds,
     seed: Annotated[
         int | None, typer.Option(help="Default: a new one, so that no earlier run is cached.")
@@ -69,7 +69,9 @@ def bench(
     api_key: Annotated[
         str | None, typer.Option(envvar="KVRESUME_API_KEY", help="Sent as a bearer token.")
     ] = None,
-    timeout: Annotated[float, typer.Option(min=0.001, help="Seconds for each request.")] = 600,
+    timeout: Annotated[
+        float, typer.Option(min=0.001, max=10**6, help="Seconds for each request.")
+    ] = 600,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Drive agents against an OpenAI-compatible server, and report speed and reuse."""

@@ -79,6 +79,10 @@ class Settings(BaseModel):
     def _folder_or_memory(cls, store: str) -> str:
         if not store.strip() or "://" in store or "\0" in store:
             raise ValueError("not a folder")
+        try:
+            Path(store).expanduser()
+        except RuntimeError as error:  # ~ and an unknown user
+            raise ValueError(str(error)) from error
         return store
 
     @field_validator("status_port", mode="before")

@@ -220,6 +220,18 @@ class TestRevalidation:
         assert engine.cached(request) == local_tokens
         assert engine.restored[request.request_id] == 0
 
+    @pytest.mark.parametrize("ahead", ["a cold request", "full run slots"])
+    def test_local_checkpoint_counts_while_vllm_does_not_poll(self, start, ahead):
+        engine = start(max_num_seqs=1)
+        engine.turn(tokens(4 * BLOCK), reply=1)
+        make_room = engine.hog(6 if ahead == "a cold request" else 0)
+        engine.add(tokens(180 if ahead == "a cold request" else 20, seed=1), reply=30)
+        request = engine.add(tokens(4 * BLOCK + 9))
+        engine.step(20, seconds=1)
+        assert request.num_computed_tokens == 0
+        assert [engine.status[name] for name in ("revalidations", "relookups", "waits")] == [0] * 3
+        make_room()
+
     def test_selection_serves_again_when_the_local_one_is_evicted(self, start):
         engine = start()
         prompt = tokens(14 * BLOCK)
@@ -278,6 +290,21 @@ class TestWaitReports:
         make_room()
         engine.drain()
         assert engine.cached(request) == STORED
+
+    def test_loaded_request_whose_blocks_went_to_running_replies_is_reported(self, start, log):
+        engine = start()
+        request = engine.add(engine.stored_turn(tokens(60)) + tokens(100))
+        gate = engine.gate(engine.transfers().loader._lane, "load")
+        engine.step()
+        make_room = engine.hog(7)
+        gate.open()
+        engine.step(4)
+        assert state(engine, request) is State.READY
+        assert len(log.lines("waiting for GPU capacity: 5 blocks free, 7 needed (0 tokens")) == 1
+        assert len(engine.status["waiting"]) == 1
+        make_room()
+        engine.step()
+        assert (request.status, engine.status["waiting"]) == (RequestStatus.RUNNING, [])
 
     def test_wait_for_copies_says_so(self, start, log, monkeypatch):
         monkeypatch.setattr(restores, "MAX_COPIES", 2)

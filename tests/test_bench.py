@@ -90,6 +90,10 @@ async def omit(_):
     return web.json_response({"choices": []})
 
 
+async def no_count(_):
+    return web.json_response({"usage": {"prompt_tokens": 1, "completion_tokens": None}})
+
+
 async def stall(_):
     await asyncio.sleep(1)
 
@@ -100,6 +104,7 @@ async def stall(_):
         (refuse, "answered 400: the prompt is too long"),
         (babble, "didn't answer with JSON"),
         (omit, "left a field out of its answer: 'usage'"),
+        (no_count, "left a field out of its answer"),
         (stall, "didn't answer within 0.5 s"),
     ],
 )

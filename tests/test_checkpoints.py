@@ -1,5 +1,6 @@
 """Saving and restoring. The rig's model checks every page that a request reads."""
 
+import logging
 import sqlite3
 import stat
 
@@ -211,11 +212,16 @@ def test_checkpoints_survive_a_restart_with_another_pool_size(start):
     assert second.cached(second.turn(prompt)) == second.status["tokens"]["store"] == 73
 
 
-def test_checkpoint_larger_than_host_memory_streams_through(start):
+def test_checkpoint_larger_than_host_memory_streams_through_quietly(start, monkeypatch):
     engine = start({"host_memory": "6MiB"}, blocks=600, max_model_len=16384)
+    warnings = []
+    monkeypatch.setattr(
+        logging.getLogger("lmcache.v1.memory_management"), "callHandlers", warnings.append
+    )
     prompt = engine.stored_turn(tokens(500 * BLOCK + 3), reply=1)
     assert engine.status["saved_bytes"] > 6 * 2**20
     assert engine.cached(engine.turn(prompt, reply=1)) == 500 * BLOCK + 3
+    assert warnings == []
 
 
 def test_two_ranks_each_get_their_own_pages(start, store):

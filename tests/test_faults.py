@@ -3,10 +3,11 @@
 import resource
 import sqlite3
 import time
+from types import SimpleNamespace
 
 import pytest
 
-from kvresume.bridge import lookups
+from kvresume.bridge import lookups, saves
 from kvresume.bridge.messages import Load
 from kvresume.connectors.lmcache import folder
 from tests.rig.config import BLOCK
@@ -172,6 +173,31 @@ def test_running_out_of_file_descriptors_is_not_mistaken_for_damage(start, store
     assert manifests(store) == listed
 
 
+def test_failed_read_of_a_whole_file_is_not_mistaken_for_damage(start, store):
+    engine = start(BUFFER)
+    prompt = conversation(engine, 2)
+    listed = manifests(store)
+    adapter = engine.transfers().loader.folder._adapter
+    query, nothing = adapter.query_load_result, SimpleNamespace(test=lambda index: False)
+    adapter.query_load_result = lambda task: None if query(task) is None else nothing
+    assert engine.cached(engine.turn(prompt)) == 0
+    assert engine.status["recomputed"]["load_failed"] == 4 * BLOCK
+    assert manifests(store)[:2] == listed
+
+
+@pytest.mark.parametrize(("stuck", "cached"), [("plan", 0), ("publish", 70)])
+def test_stuck_directory_does_not_keep_the_engine_stepping(start, stuck, cached):
+    engine = start()
+    gate = engine.gate(engine.directory, stuck)
+    engine.add(tokens(70), reply=1)
+    engine.run_until(lambda: not engine.scheduler.has_requests(), limit=300, seconds=1)
+    assert engine.status["saves"]["directory_error"] == 1
+    gate.open()
+    engine.settle()
+    engine.clear_gpu()
+    assert engine.cached(engine.turn(tokens(75))) == cached
+
+
 def test_files_evicted_while_a_write_hangs_are_deleted_afterwards(start, store, monkeypatch):
     engine = start({"store_size": "1MiB"})
     for seed in range(6):
@@ -238,19 +264,21 @@ def test_failing_directory_costs_only_misses(start, log):
     assert engine.cached(engine.turn(prompt)) == 73
 
 
-def test_a_thousand_lookups_time_out_and_leave_nothing(start):
-    engine = start()
+def test_a_thousand_lookups_time_out_and_leave_nothing(start, monkeypatch):
+    monkeypatch.setattr(saves, "MAX_SAVES", 0)  # they would wait for the same directory
+    engine = start(blocks=64)
     engine.gate(engine.directory, "lookup")
     requests = [engine.add(tokens(3))]
     engine.settle()
-    requests += [engine.add(tokens(3, seed)) for seed in range(1000)]
+    requests += [engine.add(tokens(3, seed), reply=1) for seed in range(1000)]
     engine.scheduler.max_num_active_reqs = 0
     engine.step(seconds=11)
     engine.settle()
     service = engine.side.service
     assert (engine.side.lookups.num_open, len(service._questions)) == (0, 0)
     assert len(service._tasks) <= 1  # the release for the call that is stuck
-    assert not any(request.is_finished() for request in requests)
+    engine.scheduler.max_num_active_reqs = 64
+    engine.run_until(lambda: all(request.is_finished() for request in requests))
 
 
 def write_newer_format(file):

@@ -36,7 +36,7 @@ def test_status_port_can_be_switched_off(off):
         ("admission", True, "'on', 'shadow' or 'off'"),
         *(("status_port", port, "'off'") for port in (70000, True, "http")),
         ("status_host", "", "host name"),
-        *(("store", store, "a folder or 'memory'") for store in ("", 5)),
+        *(("store", store, "a folder or 'memory'") for store in ("", 5, "~nobody-of-this-name/kv")),
     ],
 )
 def test_bad_value_names_the_key_the_value_and_what_is_accepted(key, value, accepted):

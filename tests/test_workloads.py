@@ -1,4 +1,7 @@
-"""Seeded agents on the real scheduler. The rig checks each page read, and for leaks at the end."""
+"""Seeded agents on the real scheduler. The rig checks each page read, and for leaks at the end.
+
+A seed fixes the workload, and not how the background threads interleave with it.
+"""
 
 import random
 
@@ -49,7 +52,8 @@ def test_aborts_branches_evictions_and_damage(start, store, seed):
         if live and chance.random() < 0.05:
             engine.abort(chance.choice(live))
         if chance.random() < 0.03 and (files := sorted(store.glob("pages/*.data"))):
-            chance.choice(files).unlink(missing_ok=True)
+            # Which files exist depends on the threads' timing, so it mustn't steer ``chance``.
+            random.Random(len(files)).choice(files).unlink(missing_ok=True)
         # A step that doesn't let the background threads finish sees their answers late.
         engine.step(seconds=chance.choice([0.01, 0.01, 0.5]), settle=chance.random() < 0.7)
         for request in [request for request in live if request.is_finished()]:

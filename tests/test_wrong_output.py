@@ -160,15 +160,46 @@ class TestReset:
         engine.drain()
         assert engine.cached(request) == 0
 
+    def test_refused_plain_reset_sets_the_store_aside_until_it_is_repeated(self, start, log):
+        engine = start()
+        prompts = [engine.stored_turn(tokens(70, seed)) for seed in range(2)]
+        gate = engine.gate(engine.transfers().loader, "_load")
+        engine.add(prompts[0])
+        engine.step()
+        assert not engine.scheduler.reset_prefix_cache()
+        assert not engine.scheduler.reset_prefix_cache()
+        assert log.warnings("a cache reset was refused")
+        gate.open()
+        engine.drain()
+        assert engine.cached(engine.turn(prompts[1])) == 0
+        engine.clear_gpu()
+        assert engine.cached(engine.turn(prompts[1])) == 73
+
+    def test_refused_for_a_running_request_it_changes_nothing(self, start):
+        engine = start()
+        engine.add(tokens(70), reply=30)
+        engine.step(5)
+        assert not engine.scheduler.reset_prefix_cache()
+        assert not engine.status["namespace"]["private"]
+
     def test_namespace_moves_even_if_a_restore_makes_vllm_raise(self, start):
         engine = start()
         prompt = engine.stored_turn(tokens(70))
-        engine.gate(engine.transfers().loader, "_load")
-        engine.add(prompt)
+        gate = engine.gate(engine.transfers().loader, "_load")
+        request = engine.add(prompt)
         engine.step()
         with pytest.raises(RuntimeError, match="Failed to reset"):
             engine.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
         assert engine.status["namespace"]["private"]
+        engine.abort(request)
+        gate.open()
+        engine.drain()
+        engine.model.weights = b"new weights"
+        assert engine.scheduler.reset_prefix_cache(
+            reset_running_requests=True, reset_connector=True
+        )
+        engine.clear_gpu()
+        assert engine.cached(engine.turn(prompt)) == 0
 
     def test_request_that_runs_across_it_is_not_saved(self, start, store):
         engine = start()
@@ -210,6 +241,15 @@ class TestSameTokens:
         assert [self.cached(engine, **old) for _ in range(2)] == [0, 69]
         new = adapter(tmp_path / "one", b"2", number)
         assert [self.cached(engine, **new) for _ in range(2)] == [0, 0]
+        assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+        assert [self.cached(engine, **new) for _ in range(2)] == [0, 69]
+
+    def test_adapter_overwritten_before_its_first_request_and_then_reloaded(self, start, tmp_path):
+        engine = start()
+        fields = adapter(tmp_path / "one", b"2")
+        assert [self.cached(engine, **fields) for _ in range(2)] == [0, 69]
+        fields["lora_request"].load_inplace = True
+        assert [self.cached(engine, **fields) for _ in range(2)] == [0, 0]
 
     def test_adapter_swapped_under_a_running_request(self, start, store, tmp_path):
         old, new = adapter(tmp_path / "old", b"1"), adapter(tmp_path / "new", b"2")

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,10 +64,10 @@ class _Server:
         except TimeoutError:
             seconds = self._session.timeout.total
             raise BenchError(f"/v1/{path} didn't answer within {seconds:g} s") from None
-        except aiohttp.ClientError as error:
-            raise BenchError(f"can't reach /v1/{path}: {error}") from None
-        except ValueError:
+        except json.JSONDecodeError:
             raise BenchError(f"/v1/{path} didn't answer with JSON") from None
+        except (aiohttp.ClientError, ValueError) as error:
+            raise BenchError(f"the request for /v1/{path} failed: {error}") from None
 
     async def first_model(self) -> str:
         try:
@@ -83,14 +84,14 @@ class _Server:
             usage = answer["usage"]
             ours = (answer.get("kv_transfer_params") or {}).get("kvresume", {})
             return Turn(
-                usage["prompt_tokens"],
-                usage["completion_tokens"],
+                int(usage["prompt_tokens"]),
+                int(usage["completion_tokens"]),
                 (usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
                 ours.get("restored_tokens"),
                 seconds,
                 agent.hear(answer["choices"][0]),
             )
-        except (LookupError, TypeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise BenchError(f"/v1/{agent.path} left a field out of its answer: {error}") from None
 
 

@@ -38,7 +38,7 @@ def summarize(run: Run) -> Summary:
     turns = [turn for agent in run.turns for turn in agent]
     pairs = [pair for agent in run.turns for pair in itertools.pairwise(agent)]
     # The last token of a reply is sampled but never run, so it has no KV to reuse.
-    reusable = [earlier.prompt_tokens + earlier.reply_tokens - 1 for earlier, _ in pairs]
+    reusable = [max(earlier.prompt_tokens + earlier.reply_tokens - 1, 0) for earlier, _ in pairs]
     cached = [later.cached_tokens or 0 for _, later in pairs]
     # Some servers leave the count out when it is zero.
     has_cached = any(turn.cached_tokens is not None for turn in turns)
@@ -51,7 +51,9 @@ def summarize(run: Run) -> Summary:
         decode_tokens_per_second=sum(turn.reply_tokens for turn in turns) / run.seconds,
         prompt_tokens=sum(turn.prompt_tokens for turn in turns),
         cached_tokens=sum(turn.cached_tokens or 0 for turn in turns) if has_cached else None,
-        reuse=sum(map(min, cached, reusable)) / sum(reusable) if has_cached and pairs else None,
+        reuse=sum(map(min, cached, reusable)) / sum(reusable)
+        if has_cached and any(reusable)
+        else None,
         later_turns=len(pairs),
         later_turns_with_hit=sum(map(bool, cached)) if has_cached else None,
         later_turns_with_restore=(

@@ -27,6 +27,7 @@ class Adapter:
 
     number: int
     path: str
+    reloaded: bool = False
 
 
 @dataclass(frozen=True, repr=False)

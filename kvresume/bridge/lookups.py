@@ -52,15 +52,16 @@ class Lookups:
             if now >= restore.question.deadline:
                 self._unanswered(restore, Reason.LOOKUP_TIMEOUT, now)
         elif restore.state in (State.ANSWERED, State.WAITING):
-            may_find_more = (
-                restore.reason in _PASSING and restore.lost_tokens > restore.local_tokens
-            )
-            is_stale = now - restore.looked_up_at > self._timeout_seconds / 2
-            if is_stale and restore.max_tokens and (restore.missing_tokens or may_find_more):
+            self._keep_fresh(restore, now)
+
+    def _keep_fresh(self, restore: Restore, now: float) -> None:
+        if now - restore.looked_up_at > self._timeout_seconds / 2 and restore.max_tokens:
+            too_early = restore.reason in _PASSING and restore.lost_tokens > restore.local_tokens
+            if restore.still_misses_tokens() or too_early:
                 self._counters.relookups += 1
                 self._look_up(restore, now)
-            elif restore.missing_tokens and now - restore.validated_at >= REVALIDATE_SECONDS:
-                self.revalidate(restore, now)
+        elif now - restore.validated_at >= REVALIDATE_SECONDS and restore.still_misses_tokens():
+            self.revalidate(restore, now)
 
     def revalidate(self, restore: Restore, now: float) -> None:
         if restore.question is None:

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,14 +72,18 @@ class Restores:
     def num_copies(self) -> int:
         return len(self._copies)
 
-    @property
-    def hold_blocks(self) -> bool:
-        return bool(self._copies) or any(r.state is State.READY for r in self._restores.values())
-
     def begin(
-        self, request_id: str, prompt: Prompt, now: float, *, look_up: bool, resumed: bool
+        self,
+        request_id: str,
+        prompt: Prompt,
+        now: float,
+        *,
+        look_up: bool,
+        resumed: bool,
+        local_hit: Callable[[], int] | None,
     ) -> None:
-        restore = Restore(request_id, next(self._holders), prompt, len(prompt.tokens) - 1, resumed)
+        max_tokens = len(prompt.tokens) - 1
+        restore = Restore(request_id, next(self._holders), prompt, max_tokens, resumed, local_hit)
         self._restores[request_id] = restore
         if look_up:
             self._lookups.start(restore, now)
@@ -187,10 +191,8 @@ class Restores:
             if restore.state is State.RESERVED and restore.offered_tokens:
                 self._unreserve(restore, now)
             elif restore.state is State.READY:
-                self._pass.short_of_blocks |= not (
-                    self._admission and self._has_its_blocks(restore)
-                )
-            elif blocked and restore.state is State.ANSWERED and restore.missing_tokens:
+                self._check_ready(restore, now)
+            elif blocked and restore.state is State.ANSWERED and restore.still_misses_tokens():
                 self._refuse(restore, self._measure(self._admission, restore), now, behind=head)
         ended, self._pass = self._pass, _Pass()
         return ended.short_of_blocks
@@ -242,6 +244,15 @@ class Restores:
             self._waits.would_wait(restore)
         self._lookups.close_question(restore)
         restore.move(State.RESERVED)
+
+    def _check_ready(self, restore: Restore, now: float) -> None:
+        """It is loaded and wasn't run. Running replies may have grown into its blocks."""
+        if self._admission is None:
+            self._pass.short_of_blocks = True
+        elif self._has_its_blocks(restore):
+            restore.wait = None
+        else:
+            self._refuse(restore, self._measure(self._admission, restore), now)
 
     def _has_its_blocks(self, restore: Restore) -> bool:
         admission = self._admission

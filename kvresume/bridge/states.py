@@ -1,5 +1,6 @@
 """One request's way from arrival to admission."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -73,6 +74,8 @@ class Restore:
     """The most that a checkpoint may supply. The last token is computed, for its logits."""
     resumed: bool
     """It was preempted, and its prompt tokens have been counted before."""
+    local_hit: Callable[[], int] | None
+    """Measures the GPU cache's hit, for when the engine doesn't poll."""
     state: State = State.LOOKING_UP
 
     awaited_saves: dict[int, int] = field(default_factory=dict)
@@ -114,7 +117,12 @@ class Restore:
     @property
     def missing_tokens(self) -> int:
         """What its checkpoint has beyond the GPU cache, as of when the engine last looked."""
-        return max(self.selected_tokens - self.local_tokens, 0)
+        return max(self.selected_tokens - self.local_tokens - self.restored_tokens, 0)
+
+    def still_misses_tokens(self) -> bool:
+        if self.missing_tokens and self.local_hit:
+            self.local_tokens = self.local_hit()
+        return self.missing_tokens > 0
 
     def miss(self, reason: Reason, num_tokens: int) -> None:
         if num_tokens >= self.lost_tokens:

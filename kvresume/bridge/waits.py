@@ -19,7 +19,7 @@ class Waits:
         self._counters = counters
 
     def wait(self, restore: Restore, cause: Cause, detail: str, now: float) -> None:
-        if restore.state is not State.WAITING:
+        if restore.state not in (State.WAITING, State.READY):
             restore.move(State.WAITING)
         if restore.first_waited_at is None:
             restore.first_waited_at = now

@@ -97,7 +97,8 @@ class Adapters:
     def identify(self, adapter: Adapter) -> bytes | None:
         """None once it is unknown which version the engine has."""
         # The engine keeps one adapter for each number, and swaps it under running requests.
-        if self._paths.setdefault(adapter.number, adapter.path) != adapter.path:
+        first_path = self._paths.setdefault(adapter.number, adapter.path)
+        if adapter.reloaded or first_path != adapter.path:
             self._paths[adapter.number] = None
             return None
         path = Path(adapter.path).expanduser()

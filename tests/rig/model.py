@@ -2,6 +2,7 @@
 
 import zlib
 from collections import Counter
+from pathlib import Path
 
 import torch
 
@@ -21,7 +22,8 @@ class TagModel:
         """One for each position. Each depends on everything up to there."""
         tags = self._tags.setdefault((request.request_id, self.weights), [])
         lora = request.lora_request
-        root = zlib.crc32(repr((self.weights, request.cache_salt, lora and lora.name)).encode())
+        adapter = lora and Path(lora.path, "adapter_model.safetensors").read_bytes()
+        root = zlib.crc32(repr((self.weights, request.cache_salt, adapter)).encode())
         for position in range(len(tags), count):
             previous = tags[-1] if tags else root
             # Under asynchronous scheduling the model is a token ahead of the request.

@@ -1,6 +1,7 @@
 """Objects in LMCache's host memory (L1), which is pinned when there is a GPU."""
 
 import itertools
+import logging
 import threading
 import time
 from collections import OrderedDict
@@ -14,6 +15,14 @@ from lmcache.v1.distributed.config import L1ManagerConfig, L1MemoryManagerConfig
 from lmcache.v1.distributed.l1_manager.factory import create_l1_managers
 
 from kvresume.connectors.lmcache.alignment import ALIGN_BYTES, aligned
+
+
+def _is_not_our_full_cache(record: logging.LogRecord) -> bool:
+    """LMCache warns of each failed allocation, which for us is just the cue to evict."""
+    return not (str(record.threadName).startswith("kvresume") and "allocate" in str(record.msg))
+
+
+logging.getLogger("lmcache.v1.memory_management").addFilter(_is_not_our_full_cache)
 
 
 @dataclass(eq=False)

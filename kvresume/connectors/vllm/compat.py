@@ -164,6 +164,10 @@ def local_hit_blocks(manager: Any, request: Any) -> tuple[list[Any], ...]:
     return blocks
 
 
+def local_hit_tokens(manager: Any, request: Any) -> int:
+    return int(manager.get_computed_blocks(request)[1])
+
+
 def block_ids(manager: Any, request_id: str, admitted_with: Any) -> tuple[list[int], ...]:
     """Without the manager there are only the blocks that the request was admitted with."""
     blocks = manager.get_blocks(request_id) if hasattr(manager, "get_blocks") else admitted_with

@@ -19,6 +19,7 @@ from kvresume.connectors.log import logger
 from kvresume.connectors.loop import SideLoop
 from kvresume.connectors.status import StatusServer
 from kvresume.connectors.vllm import compat
+from kvresume.connectors.vllm.pins import Pins
 from kvresume.connectors.vllm.wire import RankReady, RankUnable, StepJobs, StepReports
 from kvresume.settings import bad_setting, parse_settings
 
@@ -145,6 +146,22 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
         self.scheduler_side = SchedulerSide(
             self.settings, engine, self._side_loop, self._outbox, self._counters, self.clock
         )
+        self._watch_gpu_resets(self._pool, self.scheduler_side.pins)
+
+    def _watch_gpu_resets(self, pool: Any, pins: Pins) -> None:
+        """vLLM refuses to reset its cache while any block is held, and tells us only afterwards.
+
+        After a weight update, a reset that we made fail would leave stale KV in use.
+        """
+        reset_pool = pool.reset_prefix_cache
+
+        def reset(*arguments: Any, **options: Any) -> Any:
+            with pins.lifted():  # a reset forgets hashes, and leaves the blocks' bytes alone
+                succeeded = reset_pool(*arguments, **options)
+            self._guarded(lambda side: side.gpu_reset_ended(succeeded), None)
+            return succeeded
+
+        pool.reset_prefix_cache = reset
 
     # The scheduler's calls.
 

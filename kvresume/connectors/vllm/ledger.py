@@ -91,13 +91,13 @@ class Ledger:
         if free_blocks < pool_blocks:
             free_blocks -= compat.watermark_blocks(self._manager)
         # A cached block that nobody uses counts as free until the request takes it.
-        shared_blocks = sum(
+        have_blocks = self._held_blocks(request_id) or sum(
             block.ref_cnt > 0
             for group in compat.local_hit_blocks(self._manager, self._request(request_id))
             for block in group
         )
         return Capacity(
-            needed_blocks=prompt_blocks - shared_blocks,
+            needed_blocks=prompt_blocks - have_blocks,
             free_blocks=max(free_blocks - self._promised_blocks(request_id), 0),
             fits_empty_pool=prompt_blocks <= pool_blocks,
         )
@@ -111,10 +111,13 @@ class Ledger:
         return sum(self._owed_blocks(*item) for item in promises.items() if item[0] != except_to)
 
     def _owed_blocks(self, request_id: str, promise: _Promise) -> int:
-        held_blocks = sum(map(len, self._manager.get_blocks(request_id).blocks))
+        held_blocks = self._held_blocks(request_id)
         return (
             max(promise.prompt_blocks - held_blocks, 0) if held_blocks else promise.blocks_to_take
         )
+
+    def _held_blocks(self, request_id: str) -> int:
+        return sum(map(len, self._manager.get_blocks(request_id).blocks))
 
     def _prompt_blocks(self, request_id: str) -> int:
         num_tokens = self._request(request_id).num_tokens

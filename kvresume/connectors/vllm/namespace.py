@@ -55,28 +55,39 @@ class Namespace:
         """With no folder nothing outlives the process, so the weights needn't be read."""
         weights = Weights(folder / "digests") if folder else None
         started_ns = _started_ns(vllm_config)
-        self.key = os.urandom(32)
-        self.private = True
+        self._lasting_key: bytes | None = None
+        self._suspended_key: bytes | None = None
         if weights:
             try:
-                self.key = digest(
+                self._lasting_key = digest(
                     _weights_digest(weights, vllm_config, started_ns),
                     _engine_settings(vllm_config),
                     layout.block_tokens,
                     layout.page_bytes,
                     page_formats,
                 )
-                self.private = False
             except (UnknownWeightsError, OSError, ValueError) as error:
                 logger.warning("checkpoints will serve this run only: %s", error)
+        self.key = self._lasting_key or os.urandom(32)
         # An adapter can then be swapped under a running request, and nothing tells us.
         swappable = vllm.envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
         self._adapters = Adapters(None if swappable else weights, started_ns)
 
+    @property
+    def private(self) -> bool:
+        return self.key != self._lasting_key
+
     def move(self) -> None:
         """The weights may have been replaced by ones that we can't know."""
-        self.key, self.private = os.urandom(32), True
+        self.key, self._suspended_key = os.urandom(32), None
         self._adapters = Adapters(None, 0)
+
+    def suspend(self) -> None:
+        """Like ``move``, until ``resume``."""
+        self.key, self._suspended_key = os.urandom(32), self._suspended_key or self.key
+
+    def resume(self) -> None:
+        self.key, self._suspended_key = self._suspended_key or self.key, None
 
     def prefixes_of(self, prompt: Prompt) -> Prefixes | None:
         """It hashes and reads files, so it runs on the directory's thread."""

@@ -42,7 +42,7 @@ def prompt_of(request: Any, num_tokens: int, namespace: bytes) -> Prompt:
         namespace,
         tokens=request.all_token_ids[:num_tokens],
         salt=request.cache_salt,
-        adapter=Adapter(lora.lora_int_id, lora.lora_path) if lora else None,
+        adapter=_adapter(lora) if lora else None,
         media=[
             Media(item.mm_position.offset, item.mm_position.length, item.identifier)
             for item in request.mm_features
@@ -52,6 +52,10 @@ def prompt_of(request: Any, num_tokens: int, namespace: bytes) -> Prompt:
         else _Embeddings(embeddings, getattr(request, "prompt_is_token_ids", None)),
         conversation=_conversation(getattr(request, "session_id", None)),
     )
+
+
+def _adapter(lora: Any) -> Adapter:
+    return Adapter(lora.lora_int_id, lora.lora_path, getattr(lora, "load_inplace", False))
 
 
 def _conversation(session_id: str | None) -> str | None:

@@ -7,6 +7,7 @@ import queue
 import sqlite3
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kvresume.bridge.accounting import Counters
@@ -93,7 +94,6 @@ class SchedulerSide:
             self._store.directory, self._namespace.prefixes_of, side_loop.loop, self._inbox.put
         )
         self.pins = Pins(engine.pool)
-        self._watch_gpu_resets()
         self.ledger: Ledger | None = None
         self._admission = self._choose_admission()
         num_slots = min(rank.budget.num_slots for rank in engine.ranks)
@@ -120,8 +120,14 @@ class SchedulerSide:
         )
         prompt = prompt_of(request, request.num_tokens, self._namespace.key)
         resumed = request.num_preemptions > 0
+        manager = self._engine.manager if self._engine.support.has("reservations") else None
         self.restores.begin(
-            request.request_id, prompt, self._clock(), look_up=look_up, resumed=resumed
+            request.request_id,
+            prompt,
+            self._clock(),
+            look_up=look_up,
+            resumed=resumed,
+            local_hit=partial(compat.local_hit_tokens, manager, request) if manager else None,
         )
         self._flush()
 
@@ -201,12 +207,25 @@ class SchedulerSide:
         return bool(len(self.saves) or self._outbox.workers or not self._inbox.empty())
 
     def reset(self) -> None:
-        now = self._clock()
         self._namespace.move()
-        self.saves.reset(now)
-        self.restores.reset(self._namespace.key, now)
-        self._flush()
+        self._start_over()
         logger.info("the cache was reset: this engine now has a namespace of its own")
+
+    def gpu_reset_ended(self, succeeded: bool) -> None:
+        """vLLM raises, and never resets us, if blocks stay held after it has preempted everyone.
+
+        A restore can't be preempted, so that can follow a weight update. From here it looks like
+        any other refused reset, and only the next one that succeeds tells them apart.
+        """
+        key = self._namespace.key
+        statuses = (tracked.request.status.name for tracked in self._requests.values())
+        if succeeded:
+            self._namespace.resume()
+        elif "RUNNING" not in statuses:
+            self._namespace.suspend()
+            logger.warning("a cache reset was refused: the store is set aside until one succeeds")
+        if self._namespace.key != key:
+            self._start_over()
 
     def status(self) -> dict[str, Any]:
         """Safe to call from another thread."""
@@ -289,23 +308,11 @@ class SchedulerSide:
             self.pins.pin(save.id, save.block_ids)
             tracked.saved_tokens = len(save.prompt.tokens)
 
-    def _watch_gpu_resets(self) -> None:
-        """vLLM refuses to reset its cache while any block is held, and tells us only afterwards.
-
-        After a weight update, a reset that we made fail would leave stale KV in use.
-        """
-        reset_pool = self._engine.pool.reset_prefix_cache
-
-        def reset(*arguments: Any, **options: Any) -> Any:
-            with self.pins.lifted():  # a reset forgets hashes, and leaves the blocks' bytes alone
-                done = reset_pool(*arguments, **options)
-            statuses = (tracked.request.status.name for tracked in self._requests.values())
-            if not done and self.restores.hold_blocks and "RUNNING" not in statuses:
-                # A restore can't be preempted, and vLLM may now raise without ever telling us.
-                self.reset()
-            return done
-
-        self._engine.pool.reset_prefix_cache = reset
+    def _start_over(self) -> None:
+        now = self._clock()
+        self.saves.reset(now)
+        self.restores.reset(self._namespace.key, now)
+        self._flush()
 
     def _receive(self) -> None:
         while not self._inbox.empty():
