@@ -10,7 +10,7 @@ from kvresume.bridge import saves
 from kvresume.bridge.manifest import decode_manifest
 from kvresume.bridge.messages import Capture, Load
 from kvresume.connectors.transfers import budget
-from tests.rig.config import BLOCK, LAYERS, PAGE_BYTES, attention_layer, cache_group
+from tests.rig.config import BLOCK, PAGE_BYTES
 from tests.rig.engine import tokens
 
 
@@ -53,29 +53,6 @@ def test_prompt_that_branches_off_inside_a_checkpoint_gets_its_whole_pages(start
 def test_every_memory_layout_comes_back(start, layout):
     engine = start(layout=layout)
     assert engine.cached(engine.turn(engine.stored_turn(tokens(70)))) == 73
-
-
-def test_groups_with_different_block_sizes_come_back(start):
-    def split(cache):
-        (tensor,) = cache.kv_cache_tensors
-        first, second = LAYERS
-        cache.kv_cache_groups = [
-            cache_group(first, attention_layer(BLOCK)),
-            cache_group(second, attention_layer(2 * BLOCK)),
-        ]
-        size = 3 * tensor.layer_stride
-        cache.kv_cache_tensors = [
-            type(tensor)(size, [first], tensor.layer_stride, tensor.block_stride),
-            type(tensor)(size, [second], size, 2 * tensor.block_stride, tensor.layer_stride),
-        ]
-
-    engine = start(blocks=40, edit_cache=split)
-    prompt = tokens(48)
-    for _ in range(4):
-        history = prompt
-        prompt = engine.stored_turn(prompt, reply=9)
-    assert engine.cached(engine.turn(prompt)) == len(history) + 8
-    assert engine.status["restores"] == 4
 
 
 def test_chunked_prompt_is_captured_in_the_step_that_ends_it(start):

@@ -8,12 +8,16 @@ from vllm.v1.core.sched import scheduler
 
 from kvresume.bridge.admission import Capacity
 from kvresume.connectors.vllm import KVResumeConnector
-from tests.rig.config import PAGE_BYTES
+from tests.rig import layouts
 from tests.rig.engine import tokens
 
 
 def two_turns(engine):
     return engine.cached(engine.turn(engine.stored_turn(tokens(70))))
+
+
+def parallel(**sizes):
+    return lambda config: vars(config.parallel_config).update(sizes)
 
 
 def test_this_engine_lacks_nothing(start, log):
@@ -130,15 +134,12 @@ def test_default_failure_policy_becomes_recompute(start):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"layers": [{}, {"window": 1024}]}, "SlidingWindow"),
-        ({"layers": [{"page_size_padded": PAGE_BYTES}] * 2}, "not made of whole pages"),
+        ({"layers": layouts.unknown}, "is RSWA"),
+        ({"edit": parallel(decode_context_parallel_size=2)}, "decode context parallelism"),
+        ({"edit": parallel(prefill_context_parallel_size=2)}, "prefill context parallelism"),
         (
-            {"edit": lambda c: setattr(c.parallel_config, "prefill_context_parallel_size", 2)},
-            "prefill context parallelism",
-        ),
-        (
-            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-            "speculative decoding",
+            {"layers": layouts.recurrent, "drafts": 2, "enable_prefix_caching": False},
+            "speculative decoding needs --enable-prefix-caching",
         ),
     ],
 )

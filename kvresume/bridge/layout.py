@@ -1,46 +1,115 @@
-"""How an engine's KV cache is cut into pages."""
+"""How an engine's KV cache is cut into pages, and which of them a request needs to continue."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
+
+NULL_BLOCK = 0
+"""What a block table holds where the request has no block."""
+_UNPAGED_BOUNDARY_TOKENS = 128
 
 
 def blocks_for(num_tokens: int, block_tokens: int) -> int:
     return -(-num_tokens // block_tokens)
 
 
+class Kind(StrEnum):
+    FULL = "full"
+    WINDOW = "window"
+    CHUNKED = "chunked"
+    RECURRENT = "recurrent"
+    RING = "ring"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers that share a block table."""
+
+    kind: Kind
+    block_tokens: int
+    reach_tokens: int = 0
+    """How many earlier tokens a window keeps, or the size of a chunk."""
+    max_blocks: int | None = None
+    """The most that a request holds at once, if the engine recycles them."""
+    draft_blocks: int = 0
+    """Blocks beyond the last token's, for the states of speculative tokens."""
+
+    @property
+    def is_state(self) -> bool:
+        """It has one live page, which every token rewrites. So that page serves one token count."""
+        return self.kind in (Kind.RECURRENT, Kind.RING)
+
+    def live_blocks(self, num_tokens: int) -> range:
+        """The positions in the block table that the token after these reads."""
+        match self.kind:
+            case Kind.RING:
+                return range(1)
+            case Kind.FULL:
+                first_token = 0
+            case Kind.WINDOW:
+                first_token = num_tokens - self.reach_tokens
+            case Kind.CHUNKED:
+                first_token = num_tokens - num_tokens % self.reach_tokens
+            case Kind.RECURRENT:
+                first_token = num_tokens - 1
+        size = self.block_tokens
+        return range(max(first_token, 0) // size, blocks_for(num_tokens, size))
+
+    def missing_blocks(self, local_tokens: int, num_tokens: int) -> range:
+        """The live blocks that a GPU hit of ``local_tokens`` doesn't supply."""
+        live = self.live_blocks(num_tokens)
+        if self.is_state:
+            return live
+        return range(max(live.start, local_tokens // self.block_tokens), live.stop)
+
+    def page_ends(self, blocks: range, num_tokens: int) -> list[int]:
+        """The token count at which each of these blocks ends, in a checkpoint of ``num_tokens``."""
+        if self.is_state:
+            return [num_tokens]
+        return [min((block + 1) * self.block_tokens, num_tokens) for block in blocks]
+
+
 @dataclass(frozen=True)
 class Layout:
     """A page is one block of one cache group on one rank, all the group's layers together."""
 
-    block_tokens: tuple[int, ...]
-    """By group."""
+    groups: tuple[Group, ...]
     page_bytes: tuple[tuple[int, ...], ...]
-    """By rank, then by group."""
+    """By rank, then by group. It is 0 where a pipeline stage has none of the group's layers."""
+    is_exact: bool = True
+    """Checkpoints can end at any token. If not, only where the engine sets its states aside."""
 
     @property
     def num_ranks(self) -> int:
         return len(self.page_bytes)
 
     @property
+    def has_state(self) -> bool:
+        return any(group.is_state for group in self.groups)
+
+    @property
     def boundary_tokens(self) -> int:
-        """Every group's blocks end at multiples of this, so checkpoints can share up to there."""
-        return math.lcm(*self.block_tokens)
+        """Attention blocks all end at multiples of this, so checkpoints can share up to there."""
+        sizes = [group.block_tokens for group in self.groups if not group.is_state]
+        return math.lcm(*sizes) if sizes else _UNPAGED_BOUNDARY_TOKENS
 
-    def blocks(self, group: int, start_tokens: int, end_tokens: int) -> range:
-        """The positions in the group's block table that hold any of these tokens."""
-        size = self.block_tokens[group]
-        return range(start_tokens // size, blocks_for(end_tokens, size))
+    @property
+    def edge_tokens(self) -> int:
+        """At multiples of this the engine can set a recurrent state aside, and a ring is spent."""
+        return math.lcm(*(g.block_tokens for g in self.groups if g.kind is not Kind.RING))
 
-    def page_ends(self, group: int, start_tokens: int, end_tokens: int) -> list[int]:
-        """The token count at which each of those blocks ends."""
-        size = self.block_tokens[group]
-        blocks = self.blocks(group, start_tokens, end_tokens)
-        return [min((block + 1) * size, end_tokens) for block in blocks]
+    def new_blocks(
+        self, held_from: Sequence[int], start_tokens: int, parent_tokens: int, num_tokens: int
+    ) -> list[range]:
+        """What a checkpoint stores of each group, given the first block that it has of each.
 
-    def size_bytes(self, start_tokens: int, end_tokens: int) -> int:
-        """The size of the pages that hold these tokens, over all groups and ranks."""
-        return sum(
-            len(self.blocks(group, start_tokens, end_tokens)) * size_bytes
-            for rank in self.page_bytes
-            for group, size_bytes in enumerate(rank)
-        )
+        It shares ``start_tokens`` with a parent, which has what is live at ``parent_tokens``.
+        """
+        new = []
+        for group, first in zip(self.groups, held_from, strict=True):
+            live = group.live_blocks(num_tokens)
+            if not group.is_state and group.live_blocks(parent_tokens).start <= live.start:
+                first = max(first, start_tokens // group.block_tokens)
+            new.append(range(first, live.stop))
+        return new

@@ -89,6 +89,7 @@ class Lookups:
         if found_tokens < restore.selected_tokens:
             restore.give_up(Reason.CHECKPOINT_GONE)
         restore.checkpoint, restore.looked_up_at = event.checkpoint, now
+        restore.shared_tokens = event.shared_tokens
         if restore.state is State.LOOKING_UP:
             restore.move(State.ANSWERED)
 

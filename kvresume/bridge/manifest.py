@@ -5,13 +5,13 @@ docs/format.md defines the format. Stores written by any release must stay reada
 
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
 
 from kvresume.bridge.keys import Prefixes
-from kvresume.bridge.layout import Layout
+from kvresume.bridge.layout import Group, Layout
 
 FORMAT_VERSION = 1
 MANIFEST_ID_BYTES = 16
@@ -51,10 +51,14 @@ class GroupPages(msgspec.Struct, frozen=True):
     first_block: int
     keys: tuple[bytes, ...]
     ranks: tuple[tuple[Page, ...], ...]
+    """A rank that has none of the group's layers has no pages."""
+
+    def object_ids(self) -> set[bytes]:
+        return {page.object_id for rank in self.ranks for page in rank}
 
 
 class Manifest(msgspec.Struct, frozen=True):
-    """The pages from ``start_tokens`` to ``num_tokens``. The parent's chain has the rest."""
+    """The pages live at ``num_tokens``, less any before ``start_tokens`` that its parents have."""
 
     id: bytes
     parent: bytes | None
@@ -64,9 +68,6 @@ class Manifest(msgspec.Struct, frozen=True):
     salt: bytes | None
     conversation: str
     groups: tuple[GroupPages, ...]
-
-    def object_ids(self) -> set[bytes]:
-        return {page.object_id for group in self.groups for rank in group.ranks for page in rank}
 
 
 _DECODER = msgspec.msgpack.Decoder(Manifest)
@@ -88,25 +89,29 @@ def decode_manifest(encoded: bytes) -> Manifest:
 
 
 def check_manifest(manifest: Manifest, end_tokens: int, prefixes: Prefixes, layout: Layout) -> None:
-    """Raise unless the manifest holds this prompt's pages up to ``end_tokens``."""
-    start_tokens = manifest.start_tokens
-    if not 0 <= start_tokens < end_tokens <= manifest.num_tokens:
+    """Raise unless the manifest's pages up to ``end_tokens`` are this prompt's."""
+    if not 0 <= manifest.start_tokens <= end_tokens <= manifest.num_tokens:
         raise ManifestError("it doesn't cover its tokens")
-    if (manifest.parent is None) != (start_tokens == 0):
+    if (manifest.parent is None) != (manifest.start_tokens == 0):
         raise ManifestError("it has no parent for its earlier tokens")
-    if len(manifest.groups) != len(layout.block_tokens):
+    if len(manifest.groups) != len(layout.groups):
         raise ManifestError("it has other cache groups")
     key = prefixes.key(end_tokens)
-    for index, group in enumerate(manifest.groups):
-        blocks = layout.blocks(index, start_tokens, manifest.num_tokens)
+    for index, (group, stored) in enumerate(zip(layout.groups, manifest.groups, strict=True)):
+        live, count = group.live_blocks(manifest.num_tokens), len(stored.keys)
+        expected = [count if rank[index] else 0 for rank in layout.page_bytes]
         if (
-            group.first_block != blocks.start
-            or len(group.keys) != len(blocks)
-            or [len(pages) for pages in group.ranks] != [len(blocks)] * layout.num_ranks
+            not 0 <= stored.first_block == live.stop - count
+            or (group.is_state and count != 1)
+            or [len(pages) for pages in stored.ranks] != expected
         ):
             raise ManifestError("it has too few or too many pages")
+        if group.is_state:
+            used = int(end_tokens == manifest.num_tokens)
+        else:
+            used = group.live_blocks(end_tokens).stop - stored.first_block
         # A key covers every token before it, so the last one vouches for the others.
-        if group.keys[len(layout.blocks(index, start_tokens, end_tokens)) - 1] != key:
+        if used > 0 and stored.keys[used - 1] != key:
             raise ManifestError("it belongs to another prompt")
 
 
@@ -122,10 +127,28 @@ class Checkpoint:
     def id(self) -> bytes:
         return self.chain[-1].id
 
-    def spans(self, start_tokens: int, end_tokens: int) -> Iterator[tuple[Manifest, int, int]]:
-        """Each manifest that holds some of these tokens, with the first and the end of them."""
-        ends = [child.start_tokens for child in self.chain[1:]] + [self.num_tokens]
-        for manifest, manifest_end in zip(self.chain, ends, strict=True):
-            start, end = max(manifest.start_tokens, start_tokens), min(manifest_end, end_tokens)
-            if start < end:
-                yield manifest, start, end
+    def is_whole(self, layout: Layout) -> bool:
+        """It has every page that the next token reads."""
+        return all(
+            self.sources(index, group, group.live_blocks(self.num_tokens)) is not None
+            for index, group in enumerate(layout.groups)
+        )
+
+    def sources(
+        self, index: int, group: Group, blocks: range
+    ) -> list[tuple[Manifest, range]] | None:
+        """The manifests that hold these blocks of a group, oldest first, or None if any lacks."""
+        if group.is_state:
+            last = self.chain[-1]
+            return [(last, blocks)] if last.num_tokens == self.num_tokens else None
+        found, stop = [], blocks.stop
+        for manifest in reversed(self.chain):
+            first = max(manifest.groups[index].first_block, blocks.start)
+            if first < stop:
+                found.append((manifest, range(first, stop)))
+                stop = first
+            if stop <= blocks.start:
+                return found[::-1]
+            if stop > manifest.start_tokens // group.block_tokens:
+                break  # the parent's pages from there on are another prompt's
+        return None

@@ -46,6 +46,8 @@ class PlanSave:
 
     save_id: int
     prompt: Prompt
+    held_from: list[int]
+    """By group: the first position in its block table that can be saved."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ DirectoryCommand = Lookup | Revalidate | Release | Drop | PlanSave | Publish | A
 class Answered:
     ticket: int
     checkpoint: Checkpoint | None
+    shared_tokens: int = 0
+    """How far the prompt follows a stored one. A window or a state may be lacking there."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,8 @@ class Unanswered:
 class Planned:
     save_id: int
     manifest_id: bytes
-    start_tokens: int
+    first_blocks: list[int]
+    """By group: the position in its block table from which pages are to be stored."""
 
 
 @dataclass(frozen=True)
@@ -148,7 +153,6 @@ class Segment:
     block_ids: list[int]
     pages: list[tuple[Page, ...]]
     """By rank."""
-    page_tokens: list[int]
 
 
 @dataclass(frozen=True)
@@ -156,6 +160,8 @@ class Load:
     request_id: str
     segments: list[Segment] | None
     """None fails the load, which is the only way to make the engine stop waiting for it."""
+    from_store: bool = False
+    """Read the store even where host memory has a copy."""
 
 
 @dataclass(frozen=True)
@@ -191,8 +197,9 @@ class Loaded:
     request_id: str
     rank: int
     ok: bool
-    store_tokens: int = 0
-    """Tokens whose pages were not in host memory."""
+    host_bytes: int = 0
+    store_bytes: int = 0
+    """Of the pages that were not in host memory."""
     damaged_manifest: bytes | None = None
 
 

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvresume.bridge.accounting import Counters, Reason
@@ -115,20 +115,28 @@ class Restores:
         self._pass.offered, restore.offered_tokens = restore, restore.missing_tokens
         return restore.offered_tokens
 
+    def shared_tokens(self, request_id: str) -> int:
+        return self._restores[request_id].shared_tokens
+
     def start_copy(
-        self, request_id: str, block_ids: Sequence[Sequence[int]], num_tokens: int
+        self,
+        request_id: str,
+        block_ids: Sequence[Sequence[int]],
+        num_tokens: int,
+        *,
+        from_store: bool,
     ) -> None:
         """The engine has allocated blocks for ``num_tokens`` of the offer, and waits for them."""
         restore = self._restores[request_id]
         assert restore.checkpoint
         assert 0 < num_tokens <= restore.offered_tokens
         restore.restored_tokens, restore.offered_tokens, restore.loads = num_tokens, 0, []
-        tokens = range(restore.local_tokens, restore.local_tokens + num_tokens)
-        segments = list(segments_of(restore.checkpoint, tokens, block_ids, self._layout))
+        taken = replace(restore.checkpoint, num_tokens=restore.local_tokens + num_tokens)
+        segments = list(segments_of(taken, restore.local_tokens, block_ids, self._layout))
         restore.move(State.COPYING)
         self._lookups.close_question(restore)
         self._copies[request_id], self._pass.offered = restore, None
-        self._outbox.workers.append(Load(request_id, segments))
+        self._outbox.workers.append(Load(request_id, segments, from_store))
 
     def loaded(self, report: Loaded, now: float) -> None:
         restore = self._copies[report.request_id]
@@ -149,20 +157,22 @@ class Restores:
             restore.move(State.READY)
         else:
             reason = Reason.DAMAGED_PAGE if damaged else Reason.LOAD_FAILED
+            shorter_tokens = restore.selected_tokens - 1
             restore.give_up(reason)
             # A store that is failing rather than damaged would fail a shorter checkpoint too.
             # Without a reservation, the engine may never find blocks for a second load.
-            intact_tokens = damaged.start_tokens if damaged and self._admission else 0
-            restore.max_tokens = min(restore.max_tokens, intact_tokens)
+            restore.max_tokens = max(shorter_tokens, 0) if damaged and self._admission else 0
             restore.restored_tokens, restore.loads = 0, []
             self._release_blocks(restore)
             self._lookups.fall_back(restore, reason, now)
 
-    def admitted(self, request_id: str) -> Restore:
+    def admitted(self, request_id: str, gpu_tokens: int) -> Restore:
+        """``gpu_tokens`` is the GPU's hit if that ends inside a block, which polls leave out."""
         restore = self._restores[request_id]
         if restore.state is State.READY:
             self._end(restore, State.ADMITTED)
         else:
+            restore.local_tokens = max(restore.local_tokens, gpu_tokens)
             if restore.missing_tokens:
                 restore.give_up(Reason.ENGINE_DECLINED)
             local_hit = restore.local_tokens >= max(restore.selected_tokens, restore.lost_tokens, 1)
@@ -321,11 +331,10 @@ class Restores:
             self._outbox.log.append(LogLine(logging.WARNING, text))
         if restore.resumed:
             return
-        store_tokens = max((load.store_tokens for load in restore.loads), default=0)
         tokens = self._counters.tokens
         tokens.gpu += restore.local_tokens
-        tokens.store += store_tokens
-        tokens.host += restore.restored_tokens - store_tokens
+        tokens.store += restore.store_tokens
+        tokens.host += restore.restored_tokens - restore.store_tokens
         tokens.new += len(restore.prompt.tokens) - cached_tokens - lost_tokens
         if restore.reason:
             self._counters.recomputed[restore.reason] += lost_tokens

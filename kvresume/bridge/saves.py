@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from kvresume.bridge.accounting import Counters, SaveOutcome
 from kvresume.bridge.keys import Prompt
-from kvresume.bridge.layout import Layout
+from kvresume.bridge.layout import NULL_BLOCK, Kind, Layout
 from kvresume.bridge.manifest import Page
 from kvresume.bridge.messages import (
     Abandon,
@@ -50,13 +50,14 @@ class Save:
     request_id: str
     prompt: Prompt
     block_ids: list[list[int]]
-    """By group, from the first token on, without the captured pages."""
+    """By group, without the captured pages."""
+    held_from: list[int]
+    """By group: where those start in its block table."""
     slot: int | None
     started_at: float
     """On the saves' own clock, which runs only while the engine steps."""
     pinned: bool = True
-    start_tokens: int | None = None
-    """Where its new pages start, once the directory has planned it."""
+    planned: bool = False
     copied_ranks: set[int] = field(default_factory=set)
     stored: dict[int, list[list[Page]] | None] = field(default_factory=dict)
     abandoned: SaveOutcome | None = None
@@ -83,50 +84,52 @@ class Saves:
         self,
         request_id: str,
         prompt: Prompt,
-        block_ids: Sequence[Sequence[int]],
+        tables: Sequence[Sequence[int]],
         now: float,
         *,
-        running: bool,
+        rewritten: bool,
     ) -> Save | None:
         """Checkpoint all of the prompt. The caller pins the returned save's blocks.
 
-        A running request goes on writing its tail pages, so those are captured in this step. With
-        no slot to capture them in, the checkpoint ends at the last whole page.
+        If the next step will have ``rewritten`` its states and tail pages, they are captured in
+        this one. With no slot for that, the checkpoint ends at the last whole page, if it can.
         """
-        sizes = self._layout.block_tokens
-        if any(len(ids) * n < len(prompt.tokens) for ids, n in zip(block_ids, sizes, strict=True)):
-            return None
-        if len(self._saves) >= MAX_SAVES:
+        groups, num_tokens = self._layout.groups, len(prompt.tokens)
+        captured = [
+            index
+            for index, group in enumerate(groups)
+            if rewritten and (group.is_state or num_tokens % group.block_tokens)
+        ]
+        lacks_slot = bool(captured) and not self._free_slots
+        recurrent = any(group.kind is Kind.RECURRENT for group in groups)
+        if len(self._saves) >= MAX_SAVES or (lacks_slot and recurrent):
             self._count(request_id, SaveOutcome.BACKLOG_FULL, now)
             return None
-        save_id, slot = next(self._ids), None
-        num_tokens = len(prompt.tokens)
-        tail_tokens = num_tokens % self._layout.boundary_tokens
-        if running and tail_tokens:
-            if self._free_slots:
-                slot = self._free_slots.pop()
-            else:
-                num_tokens -= tail_tokens
-                prompt = prompt.with_tokens(prompt.tokens[:num_tokens])
-        if num_tokens == 0:
+        if lacks_slot:
+            num_tokens -= num_tokens % self._layout.boundary_tokens
+            prompt, captured = prompt.with_tokens(prompt.tokens[:num_tokens]), []
+        held_from = self._held_from(tables, num_tokens) if num_tokens else None
+        if held_from is None:
             return None
         held = [
-            list(ids[: len(self._layout.blocks(group, 0, num_tokens))])
-            for group, ids in enumerate(block_ids)
+            list(table[first : group.live_blocks(num_tokens).stop])
+            for group, table, first in zip(groups, tables, held_from, strict=True)
         ]
-        if slot is not None:
-            tails = {group: held[group].pop() for group, n in enumerate(sizes) if num_tokens % n}
+        save_id, slot = next(self._ids), None
+        if captured:
+            slot = self._free_slots.pop()
+            tails = {index: held[index].pop() for index in captured}
             self._outbox.workers.append(Capture(save_id, slot, tails))
-        save = Save(save_id, request_id, prompt, held, slot, self._stepping_seconds)
+        save = Save(save_id, request_id, prompt, held, held_from, slot, self._stepping_seconds)
         self._saves[save_id] = save
-        self._outbox.directory.append(PlanSave(save_id, prompt))
+        self._outbox.directory.append(PlanSave(save_id, prompt, held_from))
         return save
 
     def planned(self, event: Planned) -> None:
         if save := self._saves.get(event.save_id):
-            save.start_tokens = event.start_tokens
-            sizes = zip(save.block_ids, self._layout.block_tokens, strict=True)
-            new_ids = [ids[event.start_tokens // size :] for ids, size in sizes]
+            save.planned = True
+            groups = zip(save.block_ids, save.held_from, event.first_blocks, strict=True)
+            new_ids = [ids[first - held_from :] for ids, held_from, first in groups]
             self._outbox.workers.append(Store(save.id, event.manifest_id, new_ids, save.slot))
 
     def copied(self, report: Copied) -> None:
@@ -181,10 +184,14 @@ class Saves:
 
     def leading_to(self, prompt: Prompt) -> dict[int, int]:
         """The token counts of unpublished checkpoints that the prompt starts with, by save id."""
+        # The last token is always computed, and a state can't be wound back for that.
+        max_tokens = len(prompt.tokens) - self._layout.has_state
         return {
             save.id: len(save.prompt.tokens)
             for save in self._saves.values()
-            if not save.abandoned and prompt.starts_with(save.prompt)
+            if not save.abandoned
+            and len(save.prompt.tokens) <= max_tokens
+            and prompt.starts_with(save.prompt)
         }
 
     def is_worth_waiting_for(self, save_id: int) -> bool:
@@ -193,11 +200,27 @@ class Saves:
             return False
         return not self._is_late(save, LOOKUP_PATIENCE_SECONDS)
 
+    def _held_from(self, tables: Sequence[Sequence[int]], num_tokens: int) -> list[int] | None:
+        """Where each group's pages start, or None if the request has let go of a live one.
+
+        A window is kept from the last boundary's on where it can be, so that the checkpoint also
+        serves a retry, and a prompt that differs in the last few tokens.
+        """
+        boundary = (num_tokens - 1) // self._layout.boundary_tokens * self._layout.boundary_tokens
+        held_from = []
+        for group, table in zip(self._layout.groups, tables, strict=True):
+            live = group.live_blocks(num_tokens)
+            if len(table) < live.stop or NULL_BLOCK in table[live.start : live.stop]:
+                return None
+            first = live.start if group.is_state else group.live_blocks(boundary).start
+            held_from.append(live.start if NULL_BLOCK in table[first : live.start] else first)
+        return held_from
+
     def _is_late(self, save: Save, seconds: float) -> bool:
         return self._stepping_seconds - save.started_at > seconds
 
     def _with_workers(self, save: Save) -> bool:
-        return save.start_tokens is not None and len(save.stored) < self._layout.num_ranks
+        return save.planned and len(save.stored) < self._layout.num_ranks
 
     def _abandon(self, save: Save, outcome: SaveOutcome, now: float) -> None:
         if not self._with_workers(save):

@@ -84,6 +84,8 @@ class Restore:
     attempts: int = 1
     looked_up_at: float = 0.0
     checkpoint: Checkpoint | None = None
+    shared_tokens: int = 0
+    """How far its prompt follows a stored one."""
     validated_at: float = 0.0
     confirmed: bool = True
     """The directory has listed the checkpoint since the request was last refused room."""
@@ -118,6 +120,13 @@ class Restore:
     def missing_tokens(self) -> int:
         """What its checkpoint has beyond the GPU cache, as of when the engine last looked."""
         return max(self.selected_tokens - self.local_tokens - self.restored_tokens, 0)
+
+    @property
+    def store_tokens(self) -> int:
+        """Its restored tokens' share by the bytes that came from the store, rounded up."""
+        store_bytes = sum(load.store_bytes for load in self.loads)
+        all_bytes = store_bytes + sum(load.host_bytes for load in self.loads)
+        return -(-self.restored_tokens * store_bytes // all_bytes) if all_bytes else 0
 
     def still_misses_tokens(self) -> bool:
         if self.missing_tokens and self.local_hit:

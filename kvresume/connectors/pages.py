@@ -1,7 +1,7 @@
 """Copies whole pages between the KV cache and host memory. It needs torch and nothing else."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -49,6 +49,10 @@ class GroupCache:
         """Copy on the compute stream: after this step's writes and before the next one's."""
         for run, part in self.parts(page):
             part.copy_(run[block_id], non_blocking=True)
+
+
+def device_of(caches: Mapping[int, GroupCache]) -> torch.device:
+    return next(iter(caches.values())).device
 
 
 def mark_compute_stream(device: torch.device) -> Mark:

@@ -22,7 +22,7 @@ class StatusServer:
         await self._runner.setup()
         try:
             await web.TCPSite(self._runner, host, port).start()
-        except (OSError, ValueError) as error:
+        except (OSError, OverflowError, ValueError) as error:
             logger.warning(
                 "no status server: can't listen on %s port %d (%s). Change status_port or "
                 "status_host to get one",

@@ -5,25 +5,25 @@ import json
 import time
 from unittest import mock
 
-import torch
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.engine import core
 
 # From vLLM 0.35 a layer has a manager beside its spec, where it had one spec class for both.
 HAS_LAYER_CONFIGS = hasattr(interface, "KVCacheLayerConfig")
 BLOCK = 16
-LAYERS = ("layers.0.attn", "layers.1.attn")
-PAGE_BYTES = len(LAYERS) * BLOCK * 2 * 2 * 32 * 4
+NUM_LAYERS = 2
+PAGE_BYTES = NUM_LAYERS * BLOCK * 2 * 2 * 32 * 4
 MODEL_CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "hidden_size": 128,
     "intermediate_size": 128,
-    "num_hidden_layers": len(LAYERS),
+    "num_hidden_layers": NUM_LAYERS,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "vocab_size": 50000,
@@ -40,7 +40,7 @@ def write_model(folder, weights=b"first weights", **config):
     return folder
 
 
-def engine_config(model, settings, *, ranks, asynchronous, **arguments):
+def engine_config(model, settings, *, ranks, stages, asynchronous, **arguments):
     defaults = {"block_size": BLOCK, "max_model_len": 256, "max_num_batched_tokens": 16384}
     defaults |= {"dtype": "float32", "enable_prefix_caching": True, "max_num_seqs": 64}
     arguments = EngineArgs(
@@ -60,47 +60,41 @@ def engine_config(model, settings, *, ranks, asynchronous, **arguments):
     with mock.patch.object(current_platform, "check_and_update_config"):
         config = arguments.create_engine_config()
     # Set afterwards, because the platform would refuse what it has no devices for.
-    config.parallel_config.tensor_parallel_size = config.parallel_config.world_size = ranks
+    config.parallel_config.tensor_parallel_size = ranks
+    config.parallel_config.pipeline_parallel_size = stages
+    config.parallel_config.world_size = ranks * stages
     config.scheduler_config.async_scheduling = asynchronous
     return config
 
 
-def attention_layer(block_size, window=None, **fields):
-    fields |= {"block_size": block_size, "num_kv_heads": 2, "head_size": 32, "dtype": torch.float32}
-    windowed = {"sliding_window": window} if window else {}
-    if HAS_LAYER_CONFIGS:
-        manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
-        return manager.layer_config(interface.AttentionSpec(**fields), **windowed)
-    spec_class = interface.SlidingWindowSpec if window else interface.FullAttentionSpec
-    return spec_class(**fields, **windowed)
-
-
-def cache_group(name, layer):
-    if HAS_LAYER_CONFIGS:
-        return interface.KVCacheGroup.from_layers({name: layer})
-    return interface.KVCacheGroupSpec([name], layer)
-
-
-def cache_config(config, layer_options, blocks, layout):
-    layers = {
-        name: attention_layer(config.cache_config.block_size, **options)
-        for name, options in zip(LAYERS, layer_options, strict=True)
-    }
-    config.cache_config.kv_cache_layout = layout
-    config.cache_config.num_gpu_blocks_override = config.cache_config.num_gpu_blocks = blocks + 1
+def cache_configs(config, layers_of, blocks, layout):
+    """The scheduler's and each rank's, made as vLLM's engine core makes them."""
+    cache, parallel = config.cache_config, config.parallel_config
+    if not HAS_LAYER_CONFIGS:
+        managers.register_all_kvcache_specs(config)
+    layers = list(layers_of(config).items())
+    size = -(-len(layers) // parallel.pipeline_parallel_size)
+    stages = [dict(layers[start : start + size]) for start in range(0, len(layers), size)]
+    by_rank = [dict(stage) for stage in stages for _ in range(parallel.tensor_parallel_size)]
+    cache.kv_cache_layout = cache.kv_cache_layout or layout
+    cache.num_gpu_blocks_override = cache.num_gpu_blocks = blocks + 1
     # vLLM would refuse a pool smaller than one request of the model's length, which tests need.
     length, config.model_config.max_model_len = config.model_config.max_model_len, BLOCK
+    memory = [2**30] * len(by_rank)
     if HAS_LAYER_CONFIGS:
         from vllm.v1.core import kv_cache_planning as planning
 
-        groups = planning.get_global_kv_cache_groups(config, [layers])
-        (result,) = planning.get_kv_cache_configs(config, [layers], [2**30], groups)
+        groups = planning.get_global_kv_cache_groups(config, by_rank)
+        results = planning.get_kv_cache_configs(config, by_rank, memory, groups)
     else:
-        managers.register_all_kvcache_specs(config)
-        (result,) = kv_cache_utils.get_kv_cache_configs(config, [layers], [2**30])
+        results = kv_cache_utils.get_kv_cache_configs(config, by_rank, memory)
     config.model_config.max_model_len = length
-    result.kv_cache_layout = layout
-    return result
+    for result in results:
+        result.kv_cache_layout = cache.kv_cache_layout
+    own = core.generate_scheduler_kv_cache_config(results)
+    specs = [getattr(group, "kv_cache_spec", group) for group in own.kv_cache_groups]
+    cache.block_size = min(spec.block_size for spec in specs if spec.prefix_cacheable)
+    return own, results
 
 
 def for_rank(config, rank):

@@ -21,12 +21,14 @@ from vllm.v1.core.kv_cache_utils import (
 )
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from kvresume.bridge.messages import Load
 from tests.rig import config as configs
+from tests.rig import layouts
 from tests.rig.faults import Clock, Gate
 from tests.rig.model import TagModel
 
@@ -45,29 +47,29 @@ class Engine:
         *,
         blocks=16,
         ranks=1,
+        stages=1,
+        drafts=0,
         asynchronous=False,
         layout="LBNHC",
-        layers=({}, {}),
+        layers=layouts.full,
         edit=lambda config: None,
-        edit_cache=lambda cache: None,
         **arguments,
     ):
+        if drafts:
+            ngram = {"method": "ngram", "num_speculative_tokens": drafts}
+            arguments.setdefault("speculative_config", ngram)
         config = configs.engine_config(
-            model, settings, ranks=ranks, asynchronous=asynchronous, **arguments
+            model, settings, ranks=ranks, stages=stages, asynchronous=asynchronous, **arguments
         )
-        cache = configs.cache_config(config, layers, blocks, layout)
-        edit_cache(cache)
+        cache, rank_configs = configs.cache_configs(config, layers, blocks, layout)
         scheduler_block, hash_block = resolve_kv_cache_block_sizes(cache, config)
         resolved_layout = config.cache_config.get_resolved_kv_cache_layout()
-        caches = [
-            allocate_kv_cache(cache, torch.device("cpu"), resolved_layout) for _ in range(ranks)
-        ]
-        self.model = TagModel(caches, cache, (model / "model.safetensors").read_bytes())
+        caches = [allocate_kv_cache(c, torch.device("cpu"), resolved_layout) for c in rank_configs]
         edit(config)
         self.workers = []
-        for rank in range(ranks):
+        for rank, rank_config in enumerate(rank_configs):
             worker = KVConnectorFactory.create_connector(
-                configs.for_rank(config, rank), KVConnectorRole.WORKER, cache
+                configs.for_rank(config, rank), KVConnectorRole.WORKER, rank_config
             )
             worker.register_kv_caches(caches[rank])
             self.workers.append(worker)
@@ -78,9 +80,14 @@ class Engine:
             block_size=scheduler_block,
             hash_block_size=hash_block,
         )
+        weights = (model / "model.safetensors").read_bytes()
+        manager = self.scheduler.kv_cache_manager
+        self.model = TagModel(caches, rank_configs, manager, weights, drafts)
         self.connector = self.scheduler.connector
         self.clock = self.connector.clock = Clock()
-        handshakes = {(0, i): w.get_handshake_metadata() for i, w in enumerate(self.workers)}
+        handshakes = {
+            divmod(i, ranks): w.get_handshake_metadata() for i, w in enumerate(self.workers)
+        }
         if all(handshakes.values()):
             self.connector.set_xfer_handshake_metadata_pp_aware(
                 pickle.loads(pickle.dumps(handshakes))
@@ -90,9 +97,9 @@ class Engine:
         hash_function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
         init_none_hash(hash_function)
         self._hasher = get_request_block_hasher(hash_block, hash_function)
-        self._aggregator = KVOutputAggregator(ranks)
+        self._aggregator = KVOutputAggregator(len(self.workers))
         self._in_flight = deque()
-        self._depth = int(asynchronous)
+        self._depth = stages - 1 + asynchronous
         self._gates = []
         self.jobs = []
         """Every job that the workers were sent."""
@@ -146,6 +153,10 @@ class Engine:
         assert request.is_finished()
         return request.num_tokens - 1 - self.model.computed[request.request_id]
 
+    def resumed_at(self, request):
+        """The first token that the model ran, when it last admitted the request."""
+        return self.model.starts[request.request_id][-1]
+
     def clear_gpu(self):
         assert self.scheduler.reset_prefix_cache()
         self.scramble_free_blocks()
@@ -153,9 +164,8 @@ class Engine:
     def scramble_free_blocks(self):
         """Otherwise a block that was never loaded might still hold the right bytes."""
         free = [b.block_id for b in self.pool.blocks if b.ref_cnt == 0 and b.block_hash is None]
-        for caches in self.model.rank_caches:
-            for cache in caches.values():
-                cache.view(torch.int32)[free] = -1
+        for layer in self.model.layers:
+            layer.cache[free] = -1
 
     def gate(self, owner, name):
         self._gates.append(Gate(owner, name))
@@ -166,10 +176,14 @@ class Engine:
             if settle:
                 self.settle()
             self.clock.now += seconds
-            scheduled = self.scheduler.schedule()
-            self._in_flight.append((scheduled, self._execute(scheduled)))
+            self.dispatch()
             while len(self._in_flight) > (self._depth if self.scheduler.has_requests() else 0):
                 self._deliver()
+
+    def dispatch(self):
+        """Schedule and run a step, and leave its output in flight."""
+        scheduled = self.scheduler.schedule()
+        self._in_flight.append((scheduled, self._execute(scheduled)))
 
     def run_until(self, condition, limit=2000, **options):
         for _ in range(limit):
@@ -206,6 +220,7 @@ class Engine:
         assert self.status["enabled"]
         assert self.status["waiting"] == []
         assert not any(map(len, (side.pins, side.saves, side.restores, side._requests)))
+        assert not len(side.checkpoints)
         assert side.restores.num_copies == side.lookups.num_open == 0
         assert side.ledger is None or side.ledger.num_promises == 0
         assert len(side.saves._free_slots) == len(self.transfers().saver._slots)
@@ -253,13 +268,16 @@ class Engine:
         self.jobs += scheduled.kv_connector_metadata.jobs
         for worker in self.workers:
             worker.bind_connector_metadata(pickle.loads(sent))
+        loads = [job for job in scheduled.kv_connector_metadata.jobs if isinstance(job, Load)]
+        loading = {i for load in loads for part in load.segments or () for i in part.block_ids}
+        assert loading.isdisjoint(scheduled.new_block_ids_to_zero or ())
+        self.model.prepare(scheduled)
         sampled = []
         for request_id, count in scheduled.num_scheduled_tokens.items():
             request = self.scheduler.requests[request_id]
-            end = request.num_computed_tokens
-            block_ids = self.scheduler.kv_cache_manager.get_block_ids(request_id)
-            token = self.model.run(request, block_ids, end - count, end)
-            sampled.append([token] if end >= request.num_tokens else [])
+            tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
+            drafts = scheduled.scheduled_spec_decode_tokens.get(request_id, ())
+            sampled.append(self.model.run(request, tables, count, len(drafts)))
         ids = list(scheduled.num_scheduled_tokens)
         indices = {"req_id_to_index": {request_id: index for index, request_id in enumerate(ids)}}
         if "req_id_to_index" not in ModelRunnerOutput.__dataclass_fields__:  # gone in vLLM 0.35
@@ -275,12 +293,14 @@ class Engine:
         ]
         return self._aggregator.aggregate(outputs)
 
-    @staticmethod
-    def _end_worker_step(worker, scheduled):
+    def _end_worker_step(self, worker, scheduled):
         worker.start_load_kv(None)
-        worker.wait_for_save()
+        if not self.model.num_drafts:
+            worker.wait_for_save()
         results = worker.get_transfer_results(scheduled.finished_req_ids)
         reports = pickle.loads(pickle.dumps(worker.build_connector_worker_meta()))
+        if self.model.num_drafts:  # the drafter has run meanwhile
+            worker.wait_for_save()
         worker.clear_connector_metadata()
         return KVConnectorOutput(
             finished_sending=results.finished_sending,
@@ -290,7 +310,13 @@ class Engine:
         )
 
     def _deliver(self):
-        for outputs in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
+        scheduled, result = self._in_flight.popleft()
+        by_client = self.scheduler.update_from_output(scheduled, result)
+        if self.model.num_drafts and not isinstance(self.scheduler, AsyncScheduler):
+            ids = list(scheduled.num_scheduled_tokens)
+            drafts = [[1] * self.model.num_drafts for _ in ids]  # the model decides their fate
+            self.scheduler.update_draft_token_ids(DraftTokenIds(ids, drafts))
+        for outputs in by_client.values():
             for output in outputs.outputs:
                 if params := output.kv_transfer_params:
                     self.restored[output.request_id] = params["kvresume"]["restored_tokens"]

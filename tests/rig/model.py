@@ -1,16 +1,39 @@
 """A model whose KV bytes are tags for their content, so that any wrong page is caught."""
 
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import torch
 
+from tests.rig.pages import POISON, Layer
+
 
 class TagModel:
-    def __init__(self, rank_caches, kv_cache_config, weights):
+    def __init__(self, rank_caches, rank_configs, manager, weights, num_drafts):
         self.rank_caches = rank_caches
-        self.groups = kv_cache_config.kv_cache_groups
+        managers = manager.coordinator.single_type_managers
+        owners = {
+            name: owner
+            for config in rank_configs
+            for group, owner in zip(config.kv_cache_groups, managers, strict=True)
+            for name in group.layer_names
+        }
+        self.pool_tokens = max(
+            1 if type(owners[name]).__name__ == "MambaManager" else owners[name].block_size // rows
+            for caches in rank_caches
+            for name, rows in ((name, cache.shape[2]) for name, cache in caches.items())
+        )
+        self.layers = [
+            Layer(rank, name, cache, owners[name], self.pool_tokens)
+            for rank, caches in enumerate(rank_caches)
+            for name, cache in caches.items()
+        ]
+        self.num_drafts = num_drafts
+        self.accepted_drafts = self.rejected_drafts = 0
+        self.starts = defaultdict(list)
+        """Where each request began to compute, each time that it was admitted."""
+        self._positions = {}
         self.weights = weights
         self.computed = Counter()
         """Tokens run, by request id."""
@@ -39,23 +62,55 @@ class TagModel:
             tags.append(zlib.crc32(repr(content).encode(), previous) % 2**30)
         return tags[:count]
 
-    def run(self, request, block_ids, start, end):
-        """Check the KV before ``start``, write the rest, and return the next token."""
-        self.computed[request.request_id] += end - start
-        tags = torch.tensor(self.tags(request, end), dtype=torch.int32)
-        positions = torch.arange(end)
-        for rank, caches in enumerate(self.rank_caches):
-            for group, ids in zip(self.groups, block_ids, strict=True):
-                size = getattr(group, "kv_cache_spec", group).block_size
-                blocks, slots = torch.tensor(ids)[positions // size], positions % size
-                for name in group.layer_names:
-                    cache = caches[name].view(torch.int32)  # block, head, token, content
-                    own = (tags + zlib.crc32(f"{rank} {name}".encode()) % 1000)[:, None, None]
-                    found = cache[blocks[:start], :, slots[:start], 1:]
-                    assert bool((found == own[:start]).all()), f"{request.request_id} read wrong KV"
-                    cache[blocks[start:], :, slots[start:]] = own[start:]
-                    cache[blocks[start:], :, slots[start:], 0] = self.noise
-        return next_token(int(tags[-1]))
+    def prepare(self, step):
+        """What vLLM's runner does to blocks before the forward pass."""
+        for layer in self.layers:
+            layer.cache[step.new_block_ids_to_zero or []] = 0
+        for copy in step.kv_cache_block_copies or ():
+            for layer in self.layers:
+                layer.cache[copy.dst_block_id] = layer.cache[copy.src_block_id]
+
+    def run(self, request, tables, count, num_drafts):
+        """Check what the step reads, write what it computes, and return the sampled tokens."""
+        request_id, run = request.request_id, (request.request_id, request.num_preemptions)
+        is_first = run not in self._positions
+        # An asynchronous scheduler hasn't yet heard which of the last drafts were rejected.
+        start = self._positions.get(run, request.num_computed_tokens - count)
+        if is_first:
+            self.starts[request_id].append(start)
+        end = start + count
+        # The drafts that pad a request's first step are never accepted.
+        accepted = 0 if is_first else zlib.crc32(bytes(start)) % (num_drafts + 1)
+        self._positions[run] = kept = end - num_drafts + accepted
+        self.computed[request_id] += kept - start
+        self.accepted_drafts += accepted
+        self.rejected_drafts += num_drafts - accepted
+        tags = torch.tensor(self.tags(request, kept) + [POISON] * (end - kept), dtype=torch.int32)
+        has_recurrent = any(layer.is_recurrent for layer in self.layers)
+        if has_recurrent and count > 1 + self.num_drafts:
+            assert start % self.pool_tokens == 0, "GLM's prefill kernel would pool the wrong rows"
+        drafting = self.num_drafts and (num_drafts or start >= request.num_prompt_tokens)
+        for layer in self.layers:
+            table = tables[layer.manager.kv_cache_group_id]
+            if layer.is_recurrent and drafting and not is_first:
+                self._draft_state(layer, table, tags, range(start, kept), end)
+                continue
+            assert layer.check(table, tags, start), f"{request_id} read wrong KV in {layer.name}"
+            layer.write(table, tags, start, end, self.noise)
+            if exported := getattr(layer.manager, "_checkpoints", {}).get(request_id):
+                layer.write_state(table[exported[1]], tags[exported[0] - 1])
+        if kept < request.num_tokens:
+            return []
+        return [next_token(int(tag)) for tag in tags[kept - 1 - accepted : kept]]
+
+    @staticmethod
+    def _draft_state(layer, table, tags, kept, end):
+        """Only the runner knows where the live state is. It does put an edge's in its place."""
+        size = layer.manager.block_size
+        layer.write_state(table[(end - 1) // size], POISON)
+        for position in kept:
+            if (position + 1) % size == 0 and table[position // size]:
+                layer.write_state(table[position // size], tags[position])
 
 
 def next_token(tag):

@@ -23,12 +23,14 @@ _SCHEMA = (
         salt BLOB,
         conversation TEXT NOT NULL,
         bytes INTEGER NOT NULL,
+        state_bytes INTEGER NOT NULL,
         children INTEGER NOT NULL DEFAULT 0,
         created_at REAL NOT NULL,
         used_at REAL NOT NULL)""",
     "CREATE INDEX by_parent ON checkpoints (parent)",
     "CREATE INDEX by_end ON checkpoints (anchor, num_tokens, key) WHERE writer IS NULL",
-    "CREATE INDEX leaves ON checkpoints (used_at) WHERE children = 0 AND writer IS NULL",
+    """CREATE INDEX evictable ON checkpoints (used_at)
+        WHERE (children = 0 OR state_bytes > 0) AND writer IS NULL""",
     """CREATE TABLE manifests (
         checkpoint INTEGER PRIMARY KEY REFERENCES checkpoints ON DELETE CASCADE,
         manifest BLOB NOT NULL)""",
@@ -40,6 +42,7 @@ _SCHEMA = (
     """CREATE TABLE objects (
         checkpoint INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
         id BLOB NOT NULL,
+        is_state INTEGER NOT NULL,
         PRIMARY KEY (checkpoint, id)) WITHOUT ROWID""",
     """CREATE TABLE leases (
         owner TEXT NOT NULL,
@@ -52,6 +55,9 @@ _SCHEMA = (
     """CREATE TRIGGER added AFTER INSERT ON checkpoints BEGIN
         UPDATE totals SET bytes = bytes + NEW.bytes;
         UPDATE checkpoints SET children = children + 1 WHERE number = NEW.parent;
+    END""",
+    """CREATE TRIGGER shrunk AFTER UPDATE OF bytes ON checkpoints BEGIN
+        UPDATE totals SET bytes = bytes + NEW.bytes - OLD.bytes;
     END""",
     """CREATE TRIGGER removed AFTER DELETE ON checkpoints BEGIN
         UPDATE totals SET bytes = bytes - OLD.bytes;

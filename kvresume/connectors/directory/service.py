@@ -115,13 +115,13 @@ class DirectoryService:
                 listed = await self._call(self._directory.is_listed, question.manifest_id)
                 self._reply(Revalidated(question.ticket, listed))
                 return
-            checkpoint = None
+            checkpoint, shared_tokens = None, 0
             if prefixes := await self._call(self._prefixes_of, question.prompt):
                 self._leased.add(question.holder)
-                checkpoint = await self._call(
+                checkpoint, shared_tokens = await self._call(
                     self._directory.lookup, question.holder, prefixes, question.max_tokens
                 )
-            self._reply(Answered(question.ticket, checkpoint))
+            self._reply(Answered(question.ticket, checkpoint, shared_tokens))
         except Exception:
             self._reply(Unanswered(question.ticket))
             raise
@@ -134,13 +134,14 @@ class DirectoryService:
             if prefixes is None:
                 outcome = SaveOutcome.UNCACHEABLE
                 return
-            answer = await self._plan(manifest_id, prefixes, command.prompt.conversation)
+            answer = await self._plan(manifest_id, prefixes, command)
             if isinstance(answer, SaveOutcome):
                 outcome = answer
                 return
             plan = answer
             self._writers[plan.first_key] = asyncio.Event()
-            self._reply(Planned(command.save_id, manifest_id, plan.start_tokens))
+            first_blocks = [blocks.start for blocks in plan.blocks]
+            self._reply(Planned(command.save_id, manifest_id, first_blocks))
             published = await self._call(self._directory.publish, plan, prefixes, await pages)
             outcome = SaveOutcome.PUBLISHED if published else SaveOutcome.PARENT_GONE
         finally:
@@ -152,11 +153,11 @@ class DirectoryService:
             self._reply(SaveEnded(command.save_id, outcome))
 
     async def _plan(
-        self, manifest_id: bytes, prefixes: Prefixes, conversation: str | None
+        self, manifest_id: bytes, prefixes: Prefixes, save: PlanSave
     ) -> Plan | SaveOutcome:
         """Waits out any save of the same pages, so as to extend it instead of repeating it."""
         while True:
-            plan = await self._call(self._directory.plan, manifest_id, prefixes, conversation)
+            plan = await self._call(self._directory.plan, manifest_id, prefixes, save)
             if not isinstance(plan, Overlap):
                 return plan
             if writer := self._writers.get(plan.first_key):

@@ -3,12 +3,11 @@
 Calls block, and must come from one thread at a time. Engines on one host can share the file.
 """
 
-import bisect
 import itertools
 import sqlite3
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kvresume.bridge.accounting import SaveOutcome
@@ -24,11 +23,13 @@ from kvresume.bridge.manifest import (
     decode_manifest,
     encode_manifest,
 )
+from kvresume.bridge.messages import PlanSave
 from kvresume.connectors.directory.schema import transaction
+from kvresume.connectors.directory.search import Match, Search
 from kvresume.connectors.log import logger
 
-MAX_DAMAGED_MANIFESTS = 4
-"""In one lookup."""
+MAX_CANDIDATES = 6
+"""How many chains one lookup reads, if they are damaged or lack part of a window."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Plan:
     manifest_id: bytes
     parent_id: bytes | None
     start_tokens: int
+    blocks: list[range]
+    """By group: the positions in its block table that it stores."""
     conversation: str
     first_key: bytes
 
@@ -47,12 +50,6 @@ class Overlap:
     """An unpublished checkpoint of this engine starts with the same new page."""
 
     first_key: bytes
-
-
-@dataclass(frozen=True)
-class _Match:
-    number: int
-    num_tokens: int
 
 
 class _StoreFullError(Exception):
@@ -68,15 +65,20 @@ class SqliteDirectory:
         model: str,
         owner: str,
         capacity_bytes: int,
+        page_costs: Sequence[int],
         count_own_size: bool,
         evicted: Callable[[list[bytes]], None],
     ) -> None:
-        """``evicted`` gets the ids of the objects that no checkpoint lists any more."""
+        """``page_costs`` is the room that a block of each group takes, over all ranks.
+
+        ``evicted`` gets the ids of the objects that no checkpoint lists any more.
+        """
         self._db = db
         self._layout = layout
         self._model = model
         self._owner = owner
         self._capacity_bytes = capacity_bytes
+        self._page_costs = page_costs
         self._count_own_size = count_own_size
         self._evicted = evicted
         self._writing: dict[bytes, bytes] = {}  # manifest id -> first key
@@ -86,41 +88,33 @@ class SqliteDirectory:
         self._abandoned: set[bytes] = set()
         self.used_bytes = 0
 
-    def lookup(self, holder: int, prefixes: Prefixes, max_tokens: int) -> Checkpoint | None:
-        # One token more, as a checkpoint of the whole prompt serves for all but its last token.
-        limit_tokens = min(max_tokens + 1, prefixes.num_tokens)
-        for _ in range(MAX_DAMAGED_MANIFESTS):
+    def lookup(
+        self, holder: int, prefixes: Prefixes, max_tokens: int
+    ) -> tuple[Checkpoint | None, int]:
+        """The longest checkpoint, and how far the prompt follows a stored one."""
+        # Without states, a checkpoint of the whole prompt serves for all but its last token.
+        limit_tokens = min(max_tokens + (not self._layout.has_state), prefixes.num_tokens)
+        tried: set[Match] = set()
+        for _ in range(MAX_CANDIDATES):
             with transaction(self._db):
-                boundary, exact = self._longest(prefixes, limit_tokens)
-                match = exact or boundary
+                search = Search(self._db, self._layout, prefixes, limit_tokens)
+                match = next((m for m in search.candidates() if m not in tried), None)
                 if match is None:
-                    return None
+                    break
                 self._touch(match.number)
                 self._db.execute(
                     "INSERT OR IGNORE INTO leases VALUES (?, ?, ?)",
                     (self._owner, holder, match.number),
                 )
                 rows = self._chain(match.number)
+            tried.add(match)
             self._holders.add(holder)
             self._released.discard(holder)  # its earlier leases now end with this one
-            chain: list[Manifest] = []
-            end_tokens = match.num_tokens
-            for index, (manifest_id, encoded) in enumerate(rows):
-                try:
-                    manifest = decode_manifest(encoded)
-                    check_manifest(manifest, end_tokens, prefixes, self._layout)
-                    parent_id = rows[index + 1][0] if index + 1 < len(rows) else None
-                    if (manifest.id, manifest.parent) != (manifest_id, parent_id):
-                        raise ManifestError("it is listed in the wrong place")
-                except ManifestError as error:
-                    logger.warning("dropping a damaged manifest: %s", error)
-                    self.drop(manifest_id)
-                    break
-                chain.append(manifest)
-                end_tokens = manifest.start_tokens
-            else:
-                return Checkpoint(chain[::-1], match.num_tokens)
-        return None
+            if chain := self._parse(rows, match.num_tokens, prefixes):
+                checkpoint = Checkpoint(chain, min(match.num_tokens, max_tokens))
+                if checkpoint.is_whole(self._layout):
+                    return checkpoint, search.shared_tokens
+        return None, search.shared_tokens
 
     def is_listed(self, manifest_id: bytes) -> bool:
         return self._number(manifest_id) is not None
@@ -138,14 +132,14 @@ class SqliteDirectory:
         self._clean_up()
 
     def plan(
-        self, manifest_id: bytes, prefixes: Prefixes, conversation: str | None
+        self, manifest_id: bytes, prefixes: Prefixes, save: PlanSave
     ) -> Plan | Overlap | SaveOutcome:
         """Make room for the pages of ``prefixes`` that aren't stored yet."""
         self._clean_up()
         object_ids: list[bytes] = []
         try:
             with transaction(self._db):
-                plan = self._plan(manifest_id, prefixes, conversation)
+                plan = self._plan(manifest_id, prefixes, save)
                 if isinstance(plan, Plan) and not self._make_room(object_ids):
                     raise _StoreFullError  # rolls back: nothing is evicted in vain
         except _StoreFullError:
@@ -160,11 +154,11 @@ class SqliteDirectory:
         layout, start, end = self._layout, plan.start_tokens, prefixes.num_tokens
         groups = tuple(
             GroupPages(
-                first_block=layout.blocks(group, start, end).start,
-                keys=tuple(prefixes.keys(layout.page_ends(group, start, end))),
-                ranks=tuple(tuple(rank[group]) for rank in pages),
+                first_block=blocks.start,
+                keys=tuple(prefixes.keys(group.page_ends(blocks, end))),
+                ranks=tuple(tuple(rank[index]) for rank in pages),
             )
-            for group in range(len(layout.block_tokens))
+            for index, (group, blocks) in enumerate(zip(layout.groups, plan.blocks, strict=True))
         )
         manifest = Manifest(
             plan.manifest_id,
@@ -188,7 +182,12 @@ class SqliteDirectory:
                 "INSERT INTO boundaries VALUES (?, ?)", [(key, number) for key in boundaries]
             )
             db.executemany(
-                "INSERT INTO objects VALUES (?, ?)", [(number, o) for o in manifest.object_ids()]
+                "INSERT INTO objects VALUES (?, ?, ?)",
+                [
+                    (number, identifier, group.is_state)
+                    for group, stored in zip(layout.groups, groups, strict=True)
+                    for identifier in stored.object_ids()
+                ],
             )
             db.execute("UPDATE checkpoints SET writer = NULL WHERE number = ?", (number,))
         del self._writing[plan.manifest_id]
@@ -220,8 +219,10 @@ class SqliteDirectory:
         self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         self._removed([])
 
-    def manifest_ids(self) -> set[bytes]:
-        return {identifier for (identifier,) in self._db.execute("SELECT id FROM checkpoints")}
+    def wanted_ids(self) -> set[bytes]:
+        """The ids of the listed objects, and of the manifests whose objects are being written."""
+        query = "SELECT id FROM objects UNION ALL SELECT id FROM checkpoints WHERE writer NOTNULL"
+        return {identifier for (identifier,) in self._db.execute(query)}
 
     def close(self) -> None:
         try:
@@ -238,58 +239,52 @@ class SqliteDirectory:
             self.drop(manifest_id)
             self._abandoned.remove(manifest_id)
 
-    def _longest(
-        self, prefixes: Prefixes, limit_tokens: int
-    ) -> tuple[_Match | None, _Match | None]:
-        """The last stored boundary of the prompt, and the longest checkpoint ending from there."""
-        step = self._layout.boundary_tokens
-        # Whoever stores a boundary has all the earlier ones, so they can be bisected.
-        anchor_tokens = step * bisect.bisect_left(
-            range(step, limit_tokens + 1, step),
-            True,
-            key=lambda end: self._at_boundary(prefixes.key(end)) is None,
-        )
-        anchor = prefixes.key(anchor_tokens)
-        number = self._at_boundary(anchor)
-        boundary = None if number is None else _Match(number, anchor_tokens)
-        ends = [
-            end
-            for (end,) in self._db.execute(
-                """SELECT DISTINCT num_tokens FROM checkpoints
-                WHERE anchor = ? AND num_tokens BETWEEN ? AND ? AND writer IS NULL ORDER BY 1""",
-                (anchor, anchor_tokens, limit_tokens),
-            )
-        ]
-        for end, key in reversed(list(zip(ends, prefixes.keys(ends), strict=True))):
-            row = self._db.execute(
-                """SELECT number FROM checkpoints
-                WHERE anchor = ? AND num_tokens = ? AND key = ? AND writer IS NULL""",
-                (anchor, end, key),
-            ).fetchone()
-            if row:
-                return boundary, _Match(row[0], end)
-        return boundary, None
+    def _parse(
+        self, rows: list[tuple[bytes, bytes]], end_tokens: int, prefixes: Prefixes
+    ) -> list[Manifest] | None:
+        """The chain, oldest first. A damaged manifest is dropped instead."""
+        chain = []
+        for index, (manifest_id, encoded) in enumerate(rows):
+            try:
+                manifest = decode_manifest(encoded)
+                check_manifest(manifest, end_tokens, prefixes, self._layout)
+                parent_id = rows[index + 1][0] if index + 1 < len(rows) else None
+                if (manifest.id, manifest.parent) != (manifest_id, parent_id):
+                    raise ManifestError("it is listed in the wrong place")
+            except ManifestError as error:
+                logger.warning("dropping a damaged manifest: %s", error)
+                self.drop(manifest_id)
+                return None
+            chain.append(manifest)
+            end_tokens = manifest.start_tokens
+        return chain[::-1]
 
     def _plan(
-        self, manifest_id: bytes, prefixes: Prefixes, conversation: str | None
+        self, manifest_id: bytes, prefixes: Prefixes, save: PlanSave
     ) -> Plan | Overlap | SaveOutcome:
-        num_tokens, step = prefixes.num_tokens, self._layout.boundary_tokens
-        parent, exact = self._longest(prefixes, num_tokens)
+        layout, num_tokens, step = self._layout, prefixes.num_tokens, self._layout.boundary_tokens
+        search = Search(self._db, layout, prefixes, num_tokens)
+        parent, start_tokens = search.boundary, search.shared_tokens
+        parent_id, parent_tokens = self._row(parent.number)[:2] if parent else (None, 0)
+        blocks = layout.new_blocks(save.held_from, start_tokens, parent_tokens, num_tokens)
+        exact = next(search.past_boundary(), None)
         longest = exact or parent
-        if longest and longest.num_tokens == num_tokens:
+        is_stored = (exact and exact.num_tokens == num_tokens) or (
+            start_tokens == num_tokens and not any(blocks)
+        )
+        if longest and is_stored:
             self._touch(longest.number)
             return SaveOutcome.ALREADY_STORED
-        start_tokens = parent.num_tokens if parent else 0
         first_key = prefixes.key(min(start_tokens + step, num_tokens))
         if first_key in self._writing.values():
             return Overlap(first_key)
-        parent_id = self._row(parent.number)[0] if parent else None
-        conversation = conversation or self._conversation(longest, prefixes)
+        conversation = save.prompt.conversation or self._conversation(longest, prefixes)
+        sizes = [len(new) * cost for new, cost in zip(blocks, self._page_costs, strict=True)]
         now = time.time()
         self._db.execute(
             """INSERT INTO checkpoints (id, parent, writer, anchor, num_tokens, key, model, salt,
-                conversation, bytes, created_at, used_at)
-            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+                conversation, bytes, state_bytes, created_at, used_at)
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
             (
                 manifest_id,
                 parent.number if parent else None,
@@ -300,14 +295,15 @@ class SqliteDirectory:
                 self._model,
                 prefixes.salt,
                 conversation,
-                self._layout.size_bytes(start_tokens, num_tokens),
+                sum(sizes),
+                sum(itertools.compress(sizes, (group.is_state for group in layout.groups))),
                 now,
                 now,
             ),
         )
-        return Plan(manifest_id, parent_id, start_tokens, conversation, first_key)
+        return Plan(manifest_id, parent_id, start_tokens, blocks, conversation, first_key)
 
-    def _conversation(self, longest: _Match | None, prefixes: Prefixes) -> str:
+    def _conversation(self, longest: Match | None, prefixes: Prefixes) -> str:
         """Extending all of a checkpoint continues its conversation. Branching off starts one."""
         if longest:
             _, num_tokens, key, conversation = self._row(longest.number)
@@ -318,13 +314,15 @@ class SqliteDirectory:
     def _make_room(self, object_ids: list[bytes]) -> bool:
         while self._used_bytes() > self._capacity_bytes:
             row = self._db.execute(
-                """SELECT number FROM checkpoints WHERE children = 0 AND writer IS NULL
+                """SELECT number, children FROM checkpoints
+                WHERE (children = 0 OR state_bytes > 0) AND writer IS NULL
                 AND NOT EXISTS (SELECT 1 FROM leases WHERE checkpoint = number)
                 ORDER BY used_at LIMIT 1"""
             ).fetchone()
             if row is None:
                 return False
-            object_ids += self._remove(row[0])
+            number, children = row
+            object_ids += self._remove_state(number) if children else self._remove(number)
         return True
 
     def _used_bytes(self) -> int:
@@ -339,6 +337,18 @@ class SqliteDirectory:
             "SELECT CAST(id AS BLOB) FROM objects WHERE checkpoint = ?", (number,)
         ).fetchall()
         self._db.execute("DELETE FROM checkpoints WHERE number = ?", (number,))
+        return list(itertools.chain.from_iterable(rows))
+
+    def _remove_state(self, number: int) -> list[bytes]:
+        """Nothing can resume at its end any more. Its other pages go on serving its children."""
+        rows = self._db.execute(
+            "DELETE FROM objects WHERE checkpoint = ? AND is_state RETURNING CAST(id AS BLOB)",
+            (number,),
+        ).fetchall()
+        self._db.execute(
+            "UPDATE checkpoints SET bytes = bytes - state_bytes, state_bytes = 0 WHERE number = ?",
+            (number,),
+        )
         return list(itertools.chain.from_iterable(rows))
 
     def _removed(self, object_ids: list[bytes]) -> None:
@@ -358,10 +368,6 @@ class SqliteDirectory:
             (number,),
         ).fetchall()
 
-    def _at_boundary(self, key: bytes) -> int | None:
-        row = self._db.execute("SELECT checkpoint FROM boundaries WHERE key = ?", (key,)).fetchone()
-        return row[0] if row else None
-
     def _number(self, manifest_id: bytes) -> int | None:
         query = "SELECT number FROM checkpoints WHERE id = ?"
         row = self._db.execute(query, (manifest_id,)).fetchone()
@@ -373,6 +379,6 @@ class SqliteDirectory:
         return row
 
     def _touch(self, number: int) -> None:
-        """Its ancestors need no touch: they can't be evicted before it is."""
+        """Its ancestors need no touch: what it needs of them can't be evicted before it is."""
         query = "UPDATE checkpoints SET used_at = ? WHERE number = ?"
         self._db.execute(query, (time.time(), number))

@@ -68,25 +68,31 @@ def open_folder(
             model=model,
             owner=owner.name,
             capacity_bytes=capacity_bytes - journal_bytes - JOURNAL_SLACK_BYTES,
+            page_costs=[sum(sizes) for sizes in zip(*layout.page_bytes, strict=True)],
             count_own_size=True,
             evicted=evicted,
         )
         resources.callback(directory.close)
         directory.recover(owner.is_alive)
-        sweep(pages, directory.manifest_ids, owner.is_alive)
+        sweep(pages, directory.wanted_ids, owner.is_alive)
         use_folder = UseFolder(str(pages), owner.name)
         return OpenStore(directory, capacity_bytes, folder, use_folder, resources.pop_all())
 
 
-def open_memory(capacity_bytes: int, layout: Layout, model: str, evicted: Evicted) -> OpenStore:
-    """Pages stay in host memory, one to an object, until the directory evicts them."""
-    page_bytes = tuple(tuple(map(aligned, rank)) for rank in layout.page_bytes)
+def open_memory(rank_bytes: int, layout: Layout, model: str, evicted: Evicted) -> OpenStore:
+    """Pages stay in host memory until the directory evicts them.
+
+    Each has an object the size of its rank's largest page, and no rank may run out of those.
+    """
+    capacity_bytes = rank_bytes * layout.num_ranks
+    page_cost = aligned(max(map(max, layout.page_bytes))) * layout.num_ranks
     directory = SqliteDirectory(
         connect(None, 0),
-        Layout(layout.block_tokens, page_bytes),
+        layout,
         model=model,
         owner="",
         capacity_bytes=capacity_bytes,
+        page_costs=[page_cost] * len(layout.groups),
         count_own_size=False,
         evicted=evicted,
     )

@@ -126,15 +126,16 @@ class PageFolder:
 
 
 def sweep(
-    path: Path, known_manifests: Callable[[], Collection[bytes]], is_alive: Callable[[str], bool]
+    path: Path, wanted_ids: Callable[[], Collection[bytes]], is_alive: Callable[[str], bool]
 ) -> None:
     """Remove what crashed engines left behind. It is safe beside running ones."""
     # A manifest is known before its first object is written, so files must be listed first.
     files = list(path.glob(f"{_KEY_PREFIX}@*.data"))
-    known = known_manifests()
+    wanted = wanted_ids()
     for file in files:
         with suppress(ValueError):  # not a name of ours
-            if object_writer(decode_fs_filename(file.name).chunk_hash)[0] not in known:
+            identifier = decode_fs_filename(file.name).chunk_hash
+            if identifier not in wanted and object_writer(identifier)[0] not in wanted:
                 file.unlink(missing_ok=True)
     for unfinished in path.glob(f"{_UNFINISHED}/*"):
         if not is_alive(unfinished.stem):

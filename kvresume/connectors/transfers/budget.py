@@ -19,7 +19,7 @@ def pages_per_object(page_bytes: int) -> int:
 class HostBudget:
     total_bytes: int
     page_bytes: Sequence[int]
-    """By group."""
+    """Of each group that the rank has layers of."""
 
     @property
     def slot_bytes(self) -> int:

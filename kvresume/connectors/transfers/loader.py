@@ -1,7 +1,6 @@
 """Restores: folder -> host memory -> checksum -> reserved blocks."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +12,7 @@ from kvresume.bridge.messages import Load, Loaded, Segment
 from kvresume.connectors.lmcache.folder import TASK_SECONDS, FolderError, PageFolder
 from kvresume.connectors.lmcache.host import HostMemory, HostObject
 from kvresume.connectors.log import logger
-from kvresume.connectors.pages import Batch, GroupCache, Mark, open_lane
+from kvresume.connectors.pages import Batch, GroupCache, Mark, device_of, open_lane
 from kvresume.connectors.thread import JobThread
 
 
@@ -26,7 +25,6 @@ class _Wanted:
     manifest_id: bytes
     page: Page
     block_id: int
-    num_tokens: int
 
 
 class _DamagedError(Exception):
@@ -38,7 +36,7 @@ class Loader:
     def __init__(
         self,
         rank: int,
-        caches: Sequence[GroupCache],
+        caches: Mapping[int, GroupCache],
         host: HostMemory,
         batch_bytes: int,
         report: Callable[[Loaded], None],
@@ -48,7 +46,7 @@ class Loader:
         self._host = host
         self._batch_bytes = batch_bytes
         self._report = report
-        self._lane = open_lane(caches[0].device, batch_bytes)
+        self._lane = open_lane(device_of(caches), batch_bytes)
         self.folder: PageFolder | None = None
         self.thread = JobThread("load")
 
@@ -59,8 +57,9 @@ class Loader:
         report = Loaded(job.request_id, self._rank, ok=False)
         try:
             if job.segments is not None:
-                store_tokens = self._load(job.segments, after)
-                report = Loaded(job.request_id, self._rank, ok=True, store_tokens=store_tokens)
+                if job.from_store:
+                    self._forget_copies(job.segments)
+                report = Loaded(job.request_id, self._rank, True, *self._load(job.segments, after))
         except _DamagedError as error:
             report = Loaded(job.request_id, self._rank, False, damaged_manifest=error.manifest_id)
         except FolderError as error:
@@ -68,16 +67,19 @@ class Loader:
         finally:
             self._report(report)
 
-    def _load(self, segments: Sequence[Segment], after: Mark) -> int:
-        store_tokens: Counter[int] = Counter()
-        for group, cache in enumerate(self._caches):
+    def _forget_copies(self, segments: Sequence[Segment]) -> None:
+        if self.folder:  # a published page is in it
+            self._host.delete({page.object_id for s in segments for page in s.pages[self._rank]})
+
+    def _load(self, segments: Sequence[Segment], after: Mark) -> tuple[int, int]:
+        """Returns the bytes that came from host memory, and from the folder."""
+        host_bytes = store_bytes = 0
+        for group, cache in self._caches.items():
             wanted = [
                 _Wanted(segment.manifest_id, *entry)
                 for segment in segments
                 if segment.group == group
-                for entry in zip(
-                    segment.pages[self._rank], segment.block_ids, segment.page_tokens, strict=True
-                )
+                for entry in zip(segment.pages[self._rank], segment.block_ids, strict=True)
             ]
             from_folder: set[bytes] = set()
             batch_pages = self._batch_bytes // cache.page_bytes
@@ -86,10 +88,10 @@ class Loader:
                 done += self._load_batch(
                     cache, wanted[done : done + batch_pages], from_folder, after
                 )
-            store_tokens[group] = sum(
-                entry.num_tokens for entry in wanted if entry.page.object_id in from_folder
-            )
-        return max(store_tokens.values())
+            store_pages = sum(entry.page.object_id in from_folder for entry in wanted)
+            store_bytes += store_pages * cache.page_bytes
+            host_bytes += (len(wanted) - store_pages) * cache.page_bytes
+        return host_bytes, store_bytes
 
     def _load_batch(
         self, cache: GroupCache, wanted: list[_Wanted], from_folder: set[bytes], after: Mark

@@ -2,7 +2,7 @@
 
 import queue
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kvresume.bridge.messages import (
@@ -18,7 +18,7 @@ from kvresume.bridge.messages import (
 from kvresume.connectors.lmcache.folder import PageFolder
 from kvresume.connectors.lmcache.host import HostMemory
 from kvresume.connectors.log import logger
-from kvresume.connectors.pages import GroupCache, mark_compute_stream
+from kvresume.connectors.pages import GroupCache, device_of, mark_compute_stream
 from kvresume.connectors.transfers.budget import HostBudget
 from kvresume.connectors.transfers.loader import Loader
 from kvresume.connectors.transfers.saver import Saver
@@ -31,13 +31,14 @@ class RankTransfers:
         self,
         rank: int,
         num_ranks: int,
-        caches: Sequence[GroupCache],
+        caches: Mapping[int, GroupCache],
         budget: HostBudget,
         *,
         keep_copies: bool,
     ) -> None:
+        """``caches`` is by group, and leaves out those that the rank has no layers of."""
         self._rank = rank
-        self._device = caches[0].device
+        self._device = device_of(caches)
         self._reports: queue.SimpleQueue[WorkerReport] = queue.SimpleQueue()
         self.host = HostMemory(budget.total_bytes, keep_copies=keep_copies)
         self.loader = Loader(rank, caches, self.host, budget.batch_bytes, self._reports.put)

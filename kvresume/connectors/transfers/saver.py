@@ -1,7 +1,7 @@
 """Checkpoints: pinned blocks -> host memory -> folder."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,7 +12,7 @@ from kvresume.bridge.messages import Capture, Copied, Store, Stored
 from kvresume.connectors.lmcache.folder import TASK_SECONDS, PageFolder
 from kvresume.connectors.lmcache.host import HostMemory, HostObject
 from kvresume.connectors.log import logger
-from kvresume.connectors.pages import Batch, GroupCache, Mark, open_lane
+from kvresume.connectors.pages import Batch, GroupCache, Mark, device_of, open_lane
 from kvresume.connectors.thread import JobThread
 from kvresume.connectors.transfers.budget import HostBudget, pages_per_object
 from kvresume.connectors.transfers.loader import checksum
@@ -20,9 +20,15 @@ from kvresume.connectors.transfers.loader import checksum
 
 @dataclass
 class _Slot:
-    pages: list[torch.Tensor]
+    pages: dict[int, torch.Tensor]
     """By group."""
     holds: Capture | None = None
+
+
+@dataclass(frozen=True)
+class _Packed:
+    item: HostObject
+    pages: Sequence[torch.Tensor]
 
 
 @dataclass
@@ -42,7 +48,7 @@ class Saver:
         self,
         rank: int,
         num_ranks: int,
-        caches: Sequence[GroupCache],
+        caches: Mapping[int, GroupCache],
         host: HostMemory,
         budget: HostBudget,
         report: Callable[[Copied | Stored], None],
@@ -53,7 +59,7 @@ class Saver:
         self._host = host
         self._budget = budget
         self._report = report
-        self._lane = open_lane(caches[0].device, budget.batch_bytes)
+        self._lane = open_lane(device_of(caches), budget.batch_bytes)
         self._slots = [self._new_slot(index) for index in range(budget.num_slots)]
         self._saves: dict[int, _Progress] = {}
         self._unwritten_bytes = 0
@@ -65,12 +71,12 @@ class Saver:
 
     def capture(self, job: Capture) -> None:
         slot = self._slots[job.slot]
-        for group, block_id in job.block_ids.items():
-            self._caches[group].capture(block_id, slot.pages[group])
+        for group in job.block_ids.keys() & self._caches:
+            self._caches[group].capture(job.block_ids[group], slot.pages[group])
         slot.holds = job
 
     def submit(self, job: Store, after: Mark) -> None:
-        self._saves[job.save_id] = _Progress(job, [[] for _ in self._caches])
+        self._saves[job.save_id] = _Progress(job, [[] for _ in job.block_ids])
         self.copier.submit(partial(self._copy, self._saves[job.save_id], after))
 
     def cancel(self, save_id: int) -> None:
@@ -83,17 +89,17 @@ class Saver:
         self.copier.submit(partial(self.writer.submit, partial(self._delete_own_files, object_ids)))
 
     def _new_slot(self, index: int) -> _Slot:
-        pages = []
-        for group, cache in enumerate(self._caches):
+        pages = {}
+        for group, cache in self._caches.items():
             item = self._host.allocate(f"slot {index} {group}".encode(), cache.page_bytes, 0)
             assert item
-            pages.append(item.data)
+            pages[group] = item.data
         return _Slot(pages)
 
     def _copy(self, save: _Progress, after: Mark) -> None:
         try:
-            for group, block_ids in enumerate(save.job.block_ids):
-                self._copy_blocks(save, group, block_ids, after)
+            for group in self._caches:
+                self._copy_blocks(save, group, save.job.block_ids[group], after)
             if save.job.slot is not None:
                 self._copy_slot(save, self._slots[save.job.slot], after)
         except Exception:
@@ -107,10 +113,10 @@ class Saver:
         cache = self._caches[group]
         done = 0
         while done < len(block_ids) and not save.failed:
-            items = list(self._allocate(save, cache.page_bytes, len(block_ids) - done))
-            pages = [page for item in items for page in item.data.split(cache.page_bytes)]
+            objects = list(self._allocate(save, cache.page_bytes, len(block_ids) - done))
+            pages = [page for packed in objects for page in packed.pages]
             batch = Batch(cache, block_ids[done : done + len(pages)], pages)
-            self._fill(save, group, items, partial(self._lane.save, batch, after))
+            self._fill(save, group, objects, partial(self._lane.save, batch, after))
             done += len(pages)
 
     def _copy_slot(self, save: _Progress, slot: _Slot, after: Mark) -> None:
@@ -118,17 +124,18 @@ class Saver:
             save.failed = True
             return
         self._lane.wait(after)  # the capture was queued before it, on the same stream
-        for group in slot.holds.block_ids:
-            for item in self._allocate(save, self._caches[group].page_bytes, 1):
-                self._fill(save, group, [item], partial(item.data.copy_, slot.pages[group]))
+        for group in slot.holds.block_ids.keys() & self._caches:
+            for packed in self._allocate(save, self._caches[group].page_bytes, 1):
+                self._fill(save, group, [packed], partial(packed.pages[0].copy_, slot.pages[group]))
 
-    def _allocate(self, save: _Progress, page_bytes: int, num_pages: int) -> Iterator[HostObject]:
+    def _allocate(self, save: _Progress, page_bytes: int, num_pages: int) -> Iterator[_Packed]:
         """Objects for up to one batch of pages. If there is room for none, the save fails."""
-        # Equal objects can't fragment memory, which matters when nothing may be evicted.
         object_pages = pages_per_object(page_bytes) if self.folder else 1
         batch_bytes = 0
         while num_pages > 0 and not save.failed:
-            size_bytes = min(object_pages, num_pages) * page_bytes
+            used_bytes = min(object_pages, num_pages) * page_bytes
+            # Equal objects can't fragment memory, which matters when nothing may be evicted.
+            size_bytes = used_bytes if self.folder else max(self._budget.page_bytes)
             if batch_bytes + size_bytes > self._budget.batch_bytes:
                 return
             identifier = object_id(save.job.manifest_id, self._rank, len(save.object_ids))
@@ -140,7 +147,7 @@ class Saver:
             save.object_ids.append(identifier)
             batch_bytes += size_bytes
             num_pages -= object_pages
-            yield item
+            yield _Packed(item, item.data[:used_bytes].split(page_bytes))
 
     def _allocate_one(
         self, identifier: bytes, size_bytes: int, wait_seconds: float
@@ -158,20 +165,20 @@ class Saver:
         return item
 
     def _fill(
-        self, save: _Progress, group: int, items: list[HostObject], copy: Callable[[], object]
+        self, save: _Progress, group: int, objects: list[_Packed], copy: Callable[[], object]
     ) -> None:
         page_bytes = self._caches[group].page_bytes
         try:
-            if items:
+            if objects:
                 with torch.inference_mode():
                     copy()
             save.pages[group] += [
-                Page(item.id, len(item.data), index * page_bytes, page_bytes, checksum(page))
-                for item in items
-                for index, page in enumerate(item.data.split(page_bytes))
+                Page(o.item.id, len(o.item.data), index * page_bytes, page_bytes, checksum(page))
+                for o in objects
+                for index, page in enumerate(o.pages)
             ]
         finally:
-            self.writer.submit(partial(self._write, save, items))
+            self.writer.submit(partial(self._write, save, [o.item for o in objects]))
 
     def _write(self, save: _Progress, items: list[HostObject]) -> None:
         try:

@@ -2,13 +2,16 @@
 
 import dataclasses
 import inspect
+import math
 import pkgutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvresume.bridge.admission import RestoreAdmission
+from kvresume.bridge.layout import Group, Kind, blocks_for
 
 # Names that older engines lack. The gate says what that costs; importing must still work.
 SupportsHMA: Any = getattr(base, "SupportsHMA", type("SupportsHMA", (), {}))
@@ -47,6 +50,35 @@ _NEEDS = {
     "saves on an idle engine": ((_CONNECTOR, "has_pending_push_work"),),
     "waiting for saves instead of preempting": ((_CONNECTOR, "has_pending_block_frees"),),
 }
+
+# Exact names, since a subclass keeps its state in some other way.
+_KIND_OF_SPEC = {
+    "FullAttentionSpec": Kind.FULL,
+    "MLAAttentionSpec": Kind.FULL,
+    "SlidingWindowSpec": Kind.WINDOW,
+    "SlidingWindowMLASpec": Kind.WINDOW,
+    "ChunkedLocalAttentionSpec": Kind.CHUNKED,
+    "MambaSpec": Kind.RECURRENT,
+    "CircularBufferSpec": Kind.RING,
+}
+_KIND_OF_MANAGER = {  # from 0.35, a spec tells only what a page looks like
+    "FullAttentionManager": Kind.FULL,
+    "SlidingWindowManager": Kind.WINDOW,
+    "ChunkedLocalAttentionManager": Kind.CHUNKED,
+    "MambaManager": Kind.RECURRENT,
+    "CircularBufferManager": Kind.RING,
+}
+CHUNK_SPLITTER = "_mamba_block_aligned_split"
+"""The scheduler's method that shortens a step of a recurrent model, if prefix caching is on."""
+_PAGE_SPECS = {"AttentionSpec", "MLAAttentionSpec", "MambaSpec"}
+_PAGE_FIELDS = (
+    *("shapes", "dtypes", "mamba_type", "state_alignment"),
+    *("kv_quant_mode", "cache_dtype_str", "tokens_per_state", "kv_head_major_slots"),
+)
+
+
+class UnknownGroupError(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -94,30 +126,109 @@ def own_admission(manager: Any) -> RestoreAdmission | None:
     return admission
 
 
-def block_tokens(kv_cache_config: Any) -> tuple[int, ...]:
-    return tuple(
-        getattr(group, "kv_cache_spec", group).block_size
-        for group in kv_cache_config.kv_cache_groups
-    )
-
-
 def layer_specs(group: Any) -> dict[str, Any]:
+    """Of the layers that this rank has. A pipeline stage may have none."""
     spec = getattr(group, "kv_cache_spec", group)  # from 0.35 the group holds the specs itself
-    specs: dict[str, Any] = getattr(spec, "kv_cache_specs", None) or {}
-    return specs or dict.fromkeys(group.layer_names, spec)
+    if (specs := getattr(spec, "kv_cache_specs", None)) is not None:
+        return {name: specs[name] for name in group.layer_names if name in specs}
+    return dict.fromkeys(group.layer_names, spec)
+
+
+def layer_page_bytes(spec: Any) -> int:
+    """Without the padding that makes groups' pages equal, which the layer's tensor leaves out."""
+    return int(getattr(spec, "real_page_size_bytes", spec.page_size_bytes))
+
+
+def layer_format(spec: Any) -> str:
+    """What decides a page's meaning besides its tensor's shape and type."""
+    return repr(settings_of(spec, *_PAGE_FIELDS))
+
+
+def pool_tokens(specs: Iterable[Any]) -> int:
+    """How many tokens these layers pool into one entry."""
+    sizes = (getattr(spec, "tokens_per_state", 1) for spec in specs)
+    return math.lcm(*(size for size in sizes if isinstance(size, int) and size > 1))
+
+
+def groups_of(vllm_config: Any, kv_cache_config: Any) -> tuple[Group, ...]:
+    groups = []
+    for index, group in enumerate(kv_cache_config.kv_cache_groups):
+        try:
+            groups.append(_group_of(vllm_config, group))
+        except UnknownGroupError as error:
+            text = f"cache group {index} is {error}, which is not supported"
+            raise UnknownGroupError(text) from None
+    return tuple(groups)
+
+
+def _group_of(vllm_config: Any, group: Any) -> Group:
+    kind, fields = _kind_of(group)
+    sizes = getattr(group, "kv_cache_spec", group)
+    size = sizes.block_size
+    if kind is not Kind.RING and not getattr(sizes, "prefix_cacheable", True):
+        raise UnknownGroupError("one that vLLM rebuilds by replaying tokens")
+    step_tokens = getattr(
+        vllm_config, "max_in_flight_tokens", vllm_config.model_config.max_model_len
+    )
+    match kind:
+        case Kind.FULL:
+            return Group(kind, size)
+        case Kind.RING:
+            return Group(kind, size, max_blocks=1)
+        case Kind.WINDOW:
+            reach = fields.sliding_window - 1 + getattr(fields, "extra_retained_tokens", 0)
+            return Group(kind, size, reach, blocks_for(reach + step_tokens, size) + 1)
+        case Kind.CHUNKED:
+            chunk = fields.attention_chunk_size
+            return Group(kind, size, chunk, blocks_for(chunk + step_tokens, size))
+        case Kind.RECURRENT:
+            return _recurrent_group(vllm_config, size, fields)
+
+
+def _kind_of(group: Any) -> tuple[Kind, Any]:
+    """Also returns whichever object has the kind's parameters."""
+    if getattr(group, "host_resident", False) or not getattr(group, "enable_kv_transfer", True):
+        raise UnknownGroupError("closed to connectors")
+    if (role := getattr(group, "role", "default")) != "default":
+        raise UnknownGroupError(str(getattr(role, "value", role)))
+    if manager := getattr(group, "manager_cls", None):
+        if manager.__name__ not in _KIND_OF_MANAGER:
+            raise UnknownGroupError(manager.__name__)
+        for spec in group.distinct_specs:
+            if type(spec).__name__ not in _PAGE_SPECS:
+                raise UnknownGroupError(type(spec).__name__)
+        return _KIND_OF_MANAGER[manager.__name__], group.manager_config.params
+    specs = list(getattr(group.kv_cache_spec, "kv_cache_specs", {0: group.kv_cache_spec}).values())
+    for spec in specs:
+        if type(spec).__name__ not in _KIND_OF_SPEC:
+            raise UnknownGroupError(type(spec).__name__)
+        if getattr(spec, "non_causal", False):
+            raise UnknownGroupError("non-causal attention")
+    return _KIND_OF_SPEC[type(specs[0]).__name__], specs[0]  # vLLM groups only one kind together
+
+
+def _recurrent_group(vllm_config: Any, size: int, fields: Any) -> Group:
+    drafts = fields.num_speculative_blocks
+    mode = getattr(fields, "mamba_cache_mode", None)
+    if mode == "align" or getattr(fields, "enable_prefix_caching", False):
+        # The state moves to a new block as the tokens do, and the old one is held meanwhile.
+        most = 2 + drafts + getattr(fields, "num_prefill_checkpoint_blocks", 0)
+        return Group(Kind.RECURRENT, size, max_blocks=most, draft_blocks=drafts)
+    if mode not in ("none", None) or size < vllm_config.model_config.max_model_len:
+        raise UnknownGroupError(f"recurrent in cache mode {mode!r} with blocks of {size} tokens")
+    return Group(Kind.RECURRENT, size, max_blocks=1)
 
 
 def unsupported_reason(vllm_config: Any, kv_cache_config: Any) -> str | None:
     """What this engine does that we can't checkpoint safely, if anything."""
     if kv_cache_config is None or not kv_cache_config.kv_cache_groups:
         return "the engine gave us no KV cache groups"
-    for index, group in enumerate(kv_cache_config.kv_cache_groups):
-        if kind := _other_kind(group):
-            return f"cache group {index} is {kind}, and only full attention is supported"
+    try:
+        groups_of(vllm_config, kv_cache_config)
+    except UnknownGroupError as error:
+        return str(error)
     parallel, model = vllm_config.parallel_config, vllm_config.model_config
     modes = {
-        "speculative decoding": vllm_config.speculative_config is not None,
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "decode context parallelism": getattr(parallel, "decode_context_parallel_size", 1) > 1,
         "prefill context parallelism": getattr(parallel, "prefill_context_parallel_size", 1) > 1,
         "a pooling model": model.runner_type != "generate",
@@ -130,22 +241,39 @@ def unsupported_reason(vllm_config: Any, kv_cache_config: Any) -> str | None:
     return next((f"{mode} is not supported" for mode, used in modes.items() if used), None)
 
 
-def _other_kind(group: Any) -> str | None:
-    if getattr(group, "host_resident", False) or not getattr(group, "enable_kv_transfer", True):
-        return "closed to connectors"
-    # Exact names, since a subclass keeps its state in some other way.
-    if manager := getattr(group, "manager_cls", None):
-        if manager.__name__ != "FullAttentionManager":
-            return str(manager.__name__)
-        plain = "AttentionSpec"
-    else:
-        plain = "FullAttentionSpec"
-    for spec in layer_specs(group).values():
-        if type(spec).__name__ != plain:
-            return type(spec).__name__
-        if getattr(spec, "non_causal", False):
-            return "non-causal attention"
-    return None
+def draft_tokens(vllm_config: Any) -> int:
+    """How far past a prompt's end its last step may need blocks."""
+    names = ("num_speculative_tokens", "num_lookahead_tokens")
+    return sum(getattr(vllm_config, name, 0) for name in names)
+
+
+def data_parallel_index(vllm_config: Any) -> int:
+    return int(getattr(vllm_config.parallel_config, "data_parallel_index", 0))
+
+
+def branch_tokens(request: Any) -> int:
+    return int(getattr(request, "shared_prefix_boundary", 0))
+
+
+def mark_branch(request: Any, num_tokens: int) -> None:
+    """Have vLLM end a chunk there and set the states aside, as it does for branches that it finds.
+
+    It has just set the field from its own cache, and does so again before each poll.
+    """
+    request.shared_prefix_boundary = max(branch_tokens(request), num_tokens)
+
+
+def states_set_aside(step: Any, request_id: str) -> dict[int, dict[int, int]]:
+    """The blocks that hold a recurrent state once the step has run, by token count, then group."""
+    offers = getattr(getattr(step, "kv_connector_block_state", None), "boundary_state_offloads", {})
+    states: dict[int, dict[int, int]] = {}
+    for group, block_id, num_tokens in offers.get(request_id, ()):
+        states.setdefault(num_tokens, {})[group] = block_id
+    return states
+
+
+def hits_inside_blocks(manager: Any) -> bool:
+    return bool(getattr(manager.coordinator, "enable_partial_hash_hits", False))
 
 
 def skips_cache(request: Any) -> bool:
@@ -159,13 +287,14 @@ def tokens_with_kv(request: Any) -> int:
     return int(min(request.num_computed_tokens - in_flight, request.num_tokens - 1))
 
 
-def local_hit_blocks(manager: Any, request: Any) -> tuple[list[Any], ...]:
-    blocks: tuple[list[Any], ...] = manager.get_computed_blocks(request)[0].blocks
-    return blocks
+def local_hit(manager: Any, request: Any) -> tuple[tuple[list[Any], ...], int]:
+    """The GPU cache's blocks for the request, by group, and their tokens."""
+    blocks, num_tokens = manager.get_computed_blocks(request)[:2]
+    return blocks.blocks, num_tokens
 
 
 def local_hit_tokens(manager: Any, request: Any) -> int:
-    return int(manager.get_computed_blocks(request)[1])
+    return local_hit(manager, request)[1]
 
 
 def block_ids(manager: Any, request_id: str, admitted_with: Any) -> tuple[list[int], ...]:

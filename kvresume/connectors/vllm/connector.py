@@ -13,12 +13,11 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
 from kvresume.bridge.accounting import Counters
-from kvresume.bridge.layout import Layout
 from kvresume.bridge.messages import Load, Outbox
 from kvresume.connectors.log import logger
 from kvresume.connectors.loop import SideLoop
 from kvresume.connectors.status import StatusServer
-from kvresume.connectors.vllm import compat
+from kvresume.connectors.vllm import compat, startup
 from kvresume.connectors.vllm.pins import Pins
 from kvresume.connectors.vllm.wire import RankReady, RankUnable, StepJobs, StepReports
 from kvresume.settings import bad_setting, parse_settings
@@ -106,7 +105,11 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
             logger.info("set kv_load_failure_policy to 'recompute': no load may fail a request")
         self._side_loop = SideLoop()
         if self.settings.status_port is not None:
-            start = self.status_server.start(self.settings.status_host, self.settings.status_port)
+            # Each data-parallel rank is an engine with a scheduler, and so a status, of its own.
+            port = self.settings.status_port and (
+                self.settings.status_port + compat.data_parallel_index(self._config)
+            )
+            start = self.status_server.start(self.settings.status_host, port)
             self._side_loop.run(start, STATUS_SECONDS)
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
@@ -122,25 +125,17 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
         """The last step of start-up: only the workers know what a page really looks like."""
         if self._off_reason or self.scheduler_side:
             return
-        ranks = sorted(
-            (rank for rank in metadata.values() if isinstance(rank, RankReady)),
-            key=lambda rank: rank.rank,
-        )
-        if unable := [rank for rank in metadata.values() if isinstance(rank, RankUnable)]:
-            self._off_reason = unable[0].reason
-        elif [rank.rank for rank in ranks] != list(range(self._config.parallel_config.world_size)):
-            self._off_reason = "this executor doesn't put all ranks under one scheduler"
-        elif len({rank.hostname for rank in ranks}) > 1:
-            self._off_reason = "ranks on several hosts are not supported"
-        elif self._pool is None:
-            self._off_reason = "vLLM didn't bind its block pool"
-        if self._off_reason:
+        try:
+            ranks = startup.ready_ranks(self._config, metadata.values())
+            if self._pool is None:
+                raise startup.UnsupportedError("vLLM didn't bind its block pool")
+            layout = startup.settle_layout(self._config, self._cache_config, ranks, self._manager)
+        except startup.UnsupportedError as error:
+            self._off_reason = str(error)
             logger.warning("checkpoints are off: %s", self._off_reason)
             return
         from kvresume.connectors.vllm.scheduler_side import Engine, SchedulerSide
 
-        page_bytes = tuple(tuple(rank.budget.page_bytes) for rank in ranks)
-        layout = Layout(compat.block_tokens(self._cache_config), page_bytes)
         engine = Engine(self._config, self._support, layout, ranks, self._pool, self._manager)
         assert self._side_loop
         self.scheduler_side = SchedulerSide(
@@ -177,6 +172,10 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
         answer = self._guarded(lambda side: side.matched_tokens(request, num_computed_tokens), 0)
         return answer, bool(answer)
 
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        """All, rings too. vLLM would otherwise be free to zero their blocks under the copy."""
+        return tuple(range(len(self._cache_config.kv_cache_groups)))
+
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         jobs = self._outbox.workers
         num_jobs = len(jobs)
@@ -185,7 +184,7 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
             jobs.append(Load(request.request_id, None))
 
     def build_connector_meta(self, scheduler_output: Any) -> StepJobs:
-        self._guarded(lambda side: side.end_pass(scheduler_output.num_scheduled_tokens), None)
+        self._guarded(lambda side: side.end_pass(scheduler_output), None)
         jobs, self._outbox.workers = self._outbox.workers, []
         return StepJobs(jobs)
 
@@ -200,8 +199,8 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> Finished:
         # vLLM frees the request's blocks at once. Our pins keep those that a save still reads.
-        restored_tokens = self._guarded(lambda side: side.finished(request, block_ids), 0)
-        return False, {"kvresume": {"restored_tokens": restored_tokens}}
+        restored, from_store = self._guarded(lambda side: side.finished(request, block_ids), (0, 0))
+        return False, {"kvresume": {"restored_tokens": restored, "store_tokens": from_store}}
 
     def has_pending_block_frees(self) -> bool:
         return self._guarded(lambda side: side.will_free_blocks(), False)
@@ -241,6 +240,8 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
         self.worker_side = WorkerSide(self.settings, self._config, self._cache_config, kv_caches)
 
     def get_handshake_metadata(self) -> RankReady | RankUnable | None:
+        if self._off_reason:  # the scheduler may not know: it sees one layer of each group
+            return RankUnable(self._off_reason)
         return self.worker_side.handshake if self.worker_side else None
 
     def bind_connector_metadata(self, connector_metadata: StepJobs) -> None:
@@ -274,4 +275,6 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
         """Pages are saved with all their layers together."""
 
     def wait_for_save(self) -> None:
-        """Saves read pinned blocks, so no step waits for them."""
+        """Saves read pinned blocks or captured pages, so no step waits for them."""
+        if self.worker_side:
+            self.worker_side.kv_written()

@@ -32,7 +32,10 @@ _FIELDS = {
         *("cache_dtype", "kv_cache_dtype_skip_layers", "kv_cache_layout", "sliding_window"),
         *("kv_sharing_fast_prefill", "mamba_cache_dtype", "mamba_ssm_cache_dtype"),
     ),
-    "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size"),
+    "parallel_config": (
+        *("tensor_parallel_size", "pipeline_parallel_size"),
+        *("data_parallel_size", "enable_expert_parallel"),
+    ),
     "attention_config": ("use_non_causal", "indexer_kv_dtype"),
     "load_config": ("load_format", "ignore_patterns"),
     "lora_config": ("lora_dtype", "target_modules", "enable_tower_connector_lora"),
@@ -45,6 +48,7 @@ _MEDIA_FIELDS = (
 _ENVIRONMENT = (
     *("VLLM_BATCH_INVARIANT", "VLLM_FLOAT32_MATMUL_PRECISION", "VLLM_KV_CACHE_LAYOUT"),
     *("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "K_SCALE_CONSTANT", "V_SCALE_CONSTANT"),
+    "VLLM_SSM_CONV_STATE_LAYOUT",
 )
 
 
@@ -60,10 +64,14 @@ class Namespace:
         if weights:
             try:
                 self._lasting_key = digest(
-                    _weights_digest(weights, vllm_config, started_ns),
+                    [
+                        _weights_digest(weights, model, load, started_ns)
+                        for model, load in _models(vllm_config)
+                    ],
                     _engine_settings(vllm_config),
-                    layout.block_tokens,
+                    [(g.kind, g.block_tokens, g.reach_tokens) for g in layout.groups],
                     layout.page_bytes,
+                    layout.is_exact,
                     page_formats,
                 )
             except (UnknownWeightsError, OSError, ValueError) as error:
@@ -103,8 +111,17 @@ def _started_ns(vllm_config: Any) -> int:
     return int(instance_id) if instance_id.isdecimal() else time.time_ns()
 
 
-def _weights_digest(weights: Weights, vllm_config: Any, started_ns: int) -> bytes:
-    model, load = vllm_config.model_config, vllm_config.load_config
+def _models(vllm_config: Any) -> list[tuple[Any, Any]]:
+    """Each model's config and load config. A drafter's layers have their KV in the pages too."""
+    models = [(vllm_config.model_config, vllm_config.load_config)]
+    drafting = vllm_config.speculative_config
+    drafter = getattr(drafting, "draft_model_config", None)
+    if drafter is not None and drafter is not vllm_config.model_config:
+        models.append((drafter, getattr(drafting, "draft_load_config", None) or models[0][1]))
+    return models
+
+
+def _weights_digest(weights: Weights, model: Any, load: Any, started_ns: int) -> bytes:
     if load.load_format not in _FILE_LOAD_FORMATS:
         raise UnknownWeightsError(f"load format {load.load_format!r} has no files that we can read")
     source = getattr(model, "model_weights", None) or model.model
@@ -127,7 +144,7 @@ def _engine_settings(vllm_config: Any) -> str:
     model = vllm_config.model_config
     settings = {
         "vllm": vllm.__version__,
-        "model": model.hf_config.to_dict(),
+        "models": [(one.hf_config.to_dict(), one.quantization) for one, _ in _models(vllm_config)],
         "media": settings_of(model.multimodal_config, *_MEDIA_FIELDS),
         "environment": {name: os.environ.get(name) for name in _ENVIRONMENT},
         "additional": vllm_config.additional_config,

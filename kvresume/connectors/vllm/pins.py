@@ -44,9 +44,9 @@ class Pins:
 
     def withholds(self, save_id: int) -> bool:
         """Some of its blocks would be free but for pins."""
-        # Requests share prefixes, so whoever holds the last block holds the earlier ones too.
-        last_ids = (group[-1] for group in self._block_ids[save_id] if group)
-        return any(self._pool.blocks[last].ref_cnt == self._counts[last] for last in last_ids)
+        # Requests hold runs of blocks. A shared prefix lacks the last, a moving window the first.
+        ends = (end for group in self._block_ids[save_id] for end in (*group[:1], *group[-1:]))
+        return any(self._pool.blocks[end].ref_cnt == self._counts[end] for end in ends)
 
     def withholds_any(self) -> bool:
         return any(map(self.withholds, self._block_ids))

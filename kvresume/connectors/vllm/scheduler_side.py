@@ -33,10 +33,11 @@ from kvresume.connectors.directory.store import OpenStore, open_folder, open_mem
 from kvresume.connectors.log import logger
 from kvresume.connectors.loop import SideLoop
 from kvresume.connectors.vllm import compat
+from kvresume.connectors.vllm.checkpoints import Checkpoints
 from kvresume.connectors.vllm.ledger import Ledger
 from kvresume.connectors.vllm.namespace import Namespace
 from kvresume.connectors.vllm.pins import Pins
-from kvresume.connectors.vllm.prompts import is_cacheable, prompt_of
+from kvresume.connectors.vllm.prompts import hint, is_cacheable, prompt_of
 from kvresume.connectors.vllm.wire import RankReady, StepReports
 from kvresume.settings import Settings
 
@@ -58,10 +59,10 @@ class Engine:
 @dataclass
 class _Tracked:
     request: Any
-    namespace: bytes | None = None
-    """What its KV was computed under. None until it runs, and if it can't be cached."""
-    saved_tokens: int = 0
+    gpu_tokens: int = 0
+    """Its GPU hit at the last poll, on an engine where that can end inside a block."""
     restored_tokens: int = 0
+    store_tokens: int = 0
 
 
 class SchedulerSide:
@@ -76,12 +77,12 @@ class SchedulerSide:
     ) -> None:
         self._settings = settings
         self._engine = engine
+        self._manager = engine.manager if engine.support.has("reservations") else None
         self._side_loop = side_loop
         self._outbox = outbox
         self._clock = clock
         self._inbox: queue.SimpleQueue[DirectoryEvent] = queue.SimpleQueue()
         self._requests: dict[str, _Tracked] = {}
-        self._prefilling: dict[str, Any] = {}  # its blocks, until the step that ends its prompt
         self._blocks_wanted = False
         self._host_used_bytes: dict[int, int] = {}
 
@@ -98,6 +99,7 @@ class SchedulerSide:
         self._admission = self._choose_admission()
         num_slots = min(rank.budget.num_slots for rank in engine.ranks)
         self.saves = Saves(engine.layout, num_slots, outbox, counters)
+        self.checkpoints = Checkpoints(engine.layout, self._namespace, self.saves, self.pins, clock)
         self.lookups = Lookups(settings.lookup_timeout, self.saves, outbox, counters)
         self.restores = Restores(
             engine.layout,
@@ -112,7 +114,8 @@ class SchedulerSide:
     def new_request(self, request: Any) -> None:
         """Also for a preempted request, which starts over."""
         self._receive()
-        self._requests.setdefault(request.request_id, _Tracked(request)).namespace = None
+        self._requests.setdefault(request.request_id, _Tracked(request))
+        self.checkpoints.forget(request.request_id)
         look_up = (
             self._engine.support.has("restores")
             and not compat.skips_cache(request)
@@ -120,7 +123,7 @@ class SchedulerSide:
         )
         prompt = prompt_of(request, request.num_tokens, self._namespace.key)
         resumed = request.num_preemptions > 0
-        manager = self._engine.manager if self._engine.support.has("reservations") else None
+        manager = self._manager
         self.restores.begin(
             request.request_id,
             prompt,
@@ -136,31 +139,40 @@ class SchedulerSide:
         if request.request_id not in self.restores:
             self.new_request(request)
         answer = self.restores.poll(request.request_id, local_tokens, self._clock())
+        if answer is not None:
+            compat.mark_branch(request, self.restores.shared_tokens(request.request_id))
+            if self._manager and compat.hits_inside_blocks(self._manager):
+                gpu_tokens = compat.local_hit_tokens(self._manager, request)
+                self._requests[request.request_id].gpu_tokens = gpu_tokens
         self._flush()
         return answer
 
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
         request_id = request.request_id
         if external_tokens:
-            self.restores.start_copy(request_id, blocks.get_block_ids(), external_tokens)
+            from_store = hint(request, "read_from") == "store"
+            tables = blocks.get_block_ids()
+            self.restores.start_copy(request_id, tables, external_tokens, from_store=from_store)
         elif request_id in self.restores:
-            restore, tracked = self.restores.admitted(request_id), self._requests[request_id]
+            tracked = self._requests[request_id]
+            restore = self.restores.admitted(request_id, tracked.gpu_tokens)
             if self.ledger:
                 self.ledger.running(request_id)
             if not restore.resumed:
                 tracked.restored_tokens = restore.restored_tokens
-            if is_cacheable(request, self._engine.vllm_config):
-                tracked.namespace = restore.prompt.namespace
-                if tracked.saved_tokens == 0:
-                    self._prefilling[request_id] = blocks
+                tracked.store_tokens = restore.store_tokens
+            wanted = hint(request, "save") is not False
+            if wanted and is_cacheable(request, self._engine.vllm_config):
+                get_tables = partial(compat.block_ids, self._engine.manager, request_id, blocks)
+                self.checkpoints.admitted(request, restore.prompt.namespace, get_tables)
 
-    def end_pass(self, scheduled_tokens: dict[str, int]) -> None:
+    def end_pass(self, step: Any) -> None:
         now = self._clock()
         self._blocks_wanted |= self.restores.end_pass(now)
         self._receive()
         self.saves.end_step(now)
         self.restores.tick(now)
-        self._checkpoint_prompts(scheduled_tokens)
+        self.checkpoints.scheduled(step)
         if self._blocks_wanted:
             for save_id in self.saves.late_pins():
                 if self.pins.withholds(save_id):
@@ -181,22 +193,19 @@ class SchedulerSide:
                     self.restores.loaded(report, now)
         self._flush()
 
-    def finished(self, request: Any, block_ids: Sequence[Sequence[int]]) -> int:
-        """Returns how many of its prompt tokens were restored."""
+    def finished(self, request: Any, block_ids: Sequence[Sequence[int]]) -> tuple[int, int]:
+        """Returns how many of its prompt tokens were restored, and how many from the store."""
         request_id = request.request_id
         if request_id not in self._requests:
-            return 0
-        self._prefilling.pop(request_id, None)
+            return 0, 0
         if self.ledger:
             self.ledger.finished(request_id)
         tracked = self._requests.pop(request_id)
         if request_id in self.restores:
             self.restores.cancel(request_id)
-        elif request.status.name != "FINISHED_ERROR":
-            # Aborts too: that is how a stop string reaches the scheduler.
-            self._checkpoint(tracked, compat.tokens_with_kv(request), block_ids, running=False)
+        self.checkpoints.finished(request, block_ids)
         self._flush()
-        return tracked.restored_tokens
+        return tracked.restored_tokens, tracked.store_tokens
 
     def will_free_blocks(self) -> bool:
         """vLLM asks this when a running request needs a block and there is none."""
@@ -229,18 +238,29 @@ class SchedulerSide:
 
     def status(self) -> dict[str, Any]:
         """Safe to call from another thread."""
+        layout = self._engine.layout
         return {
             "waiting": self.restores.waiters(self._clock()),
             "reservations": self._admission is not None and self._settings.admission == "on",
             "copies_in_flight": self.restores.num_copies,
             "saves_pending": len(self.saves),
             "namespace": {"id": self._namespace.key[:8].hex(), "private": self._namespace.private},
+            "layout": {
+                "groups": [
+                    {"kind": g.kind, "block_tokens": g.block_tokens, "reach_tokens": g.reach_tokens}
+                    for g in layout.groups
+                ],
+                "exact": layout.is_exact,
+                "ranks": layout.num_ranks,
+                "pool_blocks": self._engine.pool.num_gpu_blocks,
+            },
             "store": {
                 "kind": "folder" if self._store.folder else "memory",
                 "used_bytes": self._store.directory.used_bytes,
                 "capacity_bytes": self._store.capacity_bytes,
             },
             "host_memory": {
+                "mode": self._settings.host_mode,
                 "used_bytes": sum(self._host_used_bytes.values()),
                 "capacity_bytes": int(self._settings.host_memory),
             },
@@ -267,7 +287,7 @@ class SchedulerSide:
                     error,
                 )
         room_bytes = min(rank.budget.object_room_bytes for rank in engine.ranks)
-        return open_memory(room_bytes * len(engine.ranks), engine.layout, model, evicted)
+        return open_memory(room_bytes, engine.layout, model, evicted)
 
     def _choose_admission(self) -> RestoreAdmission | None:
         engine = self._engine
@@ -280,33 +300,14 @@ class SchedulerSide:
         if self._settings.admission == "on" and (own := compat.own_admission(engine.manager)):
             return own
         self.ledger = Ledger(
-            engine.manager, engine.layout.block_tokens, lambda id_: self._requests[id_].request
+            engine.manager,
+            engine.layout.groups,
+            compat.draft_tokens(engine.vllm_config),
+            lambda request_id: self._requests[request_id].request,
         )
         if self._settings.admission == "on":
             self.ledger.enforce()
         return self.ledger
-
-    def _checkpoint_prompts(self, scheduled_tokens: dict[str, int]) -> None:
-        for request_id, blocks in list(self._prefilling.items()):
-            tracked = self._requests[request_id]
-            num_tokens = tracked.request.num_prompt_tokens
-            step_tokens = scheduled_tokens.get(request_id, 0)
-            if step_tokens and tracked.request.num_computed_tokens + step_tokens >= num_tokens:
-                del self._prefilling[request_id]
-                block_ids = compat.block_ids(self._engine.manager, request_id, blocks)
-                self._checkpoint(tracked, num_tokens, block_ids, running=True)
-
-    def _checkpoint(
-        self, tracked: _Tracked, num_tokens: int, blocks: Sequence[Sequence[int]], *, running: bool
-    ) -> None:
-        if tracked.namespace != self._namespace.key or num_tokens <= tracked.saved_tokens:
-            return
-        request = tracked.request
-        prompt = prompt_of(request, num_tokens, self._namespace.key)
-        save = self.saves.begin(request.request_id, prompt, blocks, self._clock(), running=running)
-        if save:
-            self.pins.pin(save.id, save.block_ids)
-            tracked.saved_tokens = len(save.prompt.tokens)
 
     def _start_over(self) -> None:
         now = self._clock()

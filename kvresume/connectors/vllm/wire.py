@@ -30,7 +30,11 @@ class StepReports(WorkerMetadata):
 class RankReady(HandshakeMetadata):
     rank: int
     hostname: str
+    page_bytes: list[int]
+    """By group."""
     budget: HostBudget
+    pool_tokens: int
+    """How many tokens its layers pool into one entry."""
     page_format: bytes
     """A digest of how this rank's device and attention backends arrange a page."""
 

@@ -3,13 +3,14 @@
 import platform
 import socket
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from kvresume.bridge.keys import digest
 from kvresume.bridge.messages import Loaded, WorkerJob, WorkerReport
-from kvresume.connectors.pages import GroupCache
+from kvresume.connectors.pages import GroupCache, device_of
 from kvresume.connectors.transfers.budget import HostBudget
 from kvresume.connectors.transfers.rank import RankTransfers
 from kvresume.connectors.vllm import compat
@@ -19,6 +20,13 @@ from kvresume.settings import Settings, bad_setting
 
 class _UnknownPagesError(Exception):
     pass
+
+
+@dataclass(frozen=True)
+class _Layer:
+    name: str
+    spec: Any
+    tensor: torch.Tensor
 
 
 class WorkerSide:
@@ -35,19 +43,25 @@ class WorkerSide:
         self._reports: list[WorkerReport] = []
         self.transfers: RankTransfers | None = None
         self.handshake: RankReady | RankUnable
+        num_blocks = kv_cache_config.num_blocks
         try:
             groups = [
-                _layers(group, kv_caches, kv_cache_config.num_blocks)
-                for group in kv_cache_config.kv_cache_groups
+                _layers(group, kv_caches, num_blocks) for group in kv_cache_config.kv_cache_groups
             ]
+            if not any(groups):
+                raise _UnknownPagesError(f"rank {self._rank} has no layer with a KV cache")
         except _UnknownPagesError as error:
             self.handshake = RankUnable(str(error))
             return
-        caches = [
-            GroupCache(list(layers.values()), kv_cache_config.num_blocks) for layers in groups
-        ]
-        page_bytes = tuple(cache.page_bytes for cache in caches)
-        budget = HostBudget(settings.host_memory // parallel.world_size, page_bytes)
+        caches = {
+            index: GroupCache([layer.tensor for layer in layers], num_blocks)
+            for index, layers in enumerate(groups)
+            if layers
+        }
+        page_bytes = [caches[i].page_bytes if i in caches else 0 for i in range(len(groups))]
+        budget = HostBudget(
+            settings.host_memory // parallel.world_size, [size for size in page_bytes if size]
+        )
         if budget.total_bytes < budget.minimum_bytes:
             minimum_mib = -(-budget.minimum_bytes * parallel.world_size // 2**20)
             accepted = f"at least {minimum_mib}MiB for this model"
@@ -63,20 +77,29 @@ class WorkerSide:
         except MemoryError as error:
             accepted = f"an amount that this host can allocate ({error})"
             raise bad_setting("host_memory", int(settings.host_memory), accepted) from error
-        page_format = _page_format(vllm_config, groups, caches[0].device)
-        self.handshake = RankReady(self._rank, socket.gethostname(), budget, page_format)
+        page_format = _page_format(vllm_config, groups, device_of(caches))
+        pool_tokens = compat.pool_tokens(layer.spec for layers in groups for layer in layers)
+        self.handshake = RankReady(
+            self._rank, socket.gethostname(), page_bytes, budget, pool_tokens, page_format
+        )
 
     def begin_step(self, step: StepJobs) -> None:
+        self._jobs = step.jobs
         if self.transfers and step.jobs:
-            self._jobs = step.jobs
             self.transfers.start(step.jobs)
+
+    def kv_written(self) -> None:
+        """The model and its drafter have both queued their writes."""
+        jobs, self._jobs = self._jobs, []
+        if self.transfers:
+            self.transfers.capture(jobs)
 
     def end_step(self) -> tuple[set[str], set[str]]:
         """Returns the loads that have ended, and those of them that failed."""
         if self.transfers is None:
             return set(), set()
-        jobs, self._jobs = self._jobs, []
-        self.transfers.capture(jobs)
+        # With a drafter this comes before ``kv_written``, which some pipeline stages then skip.
+        self.transfers.capture(self._jobs)
         reports = self.transfers.take_reports()
         self._reports += reports
         loads = [report for report in reports if isinstance(report, Loaded)]
@@ -94,24 +117,20 @@ class WorkerSide:
             self.transfers = None
 
 
-def _layers(
-    group: Any, kv_caches: Mapping[str, torch.Tensor], num_blocks: int
-) -> dict[str, torch.Tensor]:
+def _layers(group: Any, kv_caches: Mapping[str, torch.Tensor], num_blocks: int) -> list[_Layer]:
     """The group's tensors, provided that a block of each is exactly what its spec describes."""
-    layers: dict[int, tuple[str, torch.Tensor]] = {}
+    layers: dict[int, _Layer] = {}
     for name, spec in compat.layer_specs(group).items():
         tensor = kv_caches.get(name)
         if not isinstance(tensor, torch.Tensor) or tensor.device.type not in ("cpu", "cuda"):
             raise _UnknownPagesError(f"layer {name} has no KV tensor on a CPU or CUDA device")
-        if len(tensor) % num_blocks or tensor.nbytes != num_blocks * spec.page_size_bytes:
+        if len(tensor) % num_blocks or tensor.nbytes != num_blocks * compat.layer_page_bytes(spec):
             raise _UnknownPagesError(f"the KV tensor of layer {name} is not made of whole pages")
-        layers.setdefault(tensor.data_ptr(), (name, tensor))  # layers can share their KV
-    return dict(layers.values())
+        layers.setdefault(tensor.data_ptr(), _Layer(name, spec, tensor))  # layers can share KV
+    return list(layers.values())
 
 
-def _page_format(
-    vllm_config: Any, groups: list[dict[str, torch.Tensor]], device: torch.device
-) -> bytes:
+def _page_format(vllm_config: Any, groups: list[list[_Layer]], device: torch.device) -> bytes:
     hardware: object
     if device.type == "cuda":
         hardware = (torch.version.hip is not None, torch.cuda.get_device_capability(device))
@@ -123,13 +142,19 @@ def _page_format(
         hardware,
         [
             (
-                name,
-                modules[name].get_attn_backend().get_name() if name in modules else None,
-                str(tensor.dtype),
-                tuple(tensor.shape[1:]),
-                sorted(range(1, tensor.dim()), key=tensor.stride),
+                layer.name,
+                _backend_name(modules.get(layer.name)),
+                compat.layer_format(layer.spec),
+                str(layer.tensor.dtype),
+                tuple(layer.tensor.shape[1:]),
+                sorted(range(1, layer.tensor.dim()), key=layer.tensor.stride),
             )
             for layers in groups
-            for name, tensor in layers.items()
+            for layer in layers
         ],
     )
+
+
+def _backend_name(module: Any) -> str | None:
+    """The class's, since not every backend implements ``get_name``."""
+    return None if module is None else str(module.get_attn_backend().__name__)

@@ -1,0 +1,129 @@
+"""Chooses the token counts at which a request is checkpointed, and finds their blocks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvresume.bridge.layout import NULL_BLOCK, Kind, Layout
+from kvresume.bridge.saves import Saves
+from kvresume.connectors.vllm import compat
+from kvresume.connectors.vllm.namespace import Namespace
+from kvresume.connectors.vllm.pins import Pins
+from kvresume.connectors.vllm.prompts import prompt_of
+
+Tables = Sequence[Sequence[int]]
+"""A request's block ids by group, from its first token on."""
+
+
+@dataclass
+class _Running:
+    request: Any
+    namespace: bytes
+    """What its KV is computed under."""
+    saved_tokens: int = 0
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        layout: Layout,
+        namespace: Namespace,
+        saves: Saves,
+        pins: Pins,
+        clock: Callable[[], float],
+    ) -> None:
+        self._layout = layout
+        self._namespace = namespace
+        self._saves = saves
+        self._pins = pins
+        self._clock = clock
+        self._recurrent = {i for i, g in enumerate(layout.groups) if g.kind is Kind.RECURRENT}
+        self._running: dict[str, _Running] = {}
+        self._prefilling: dict[str, Callable[[], Tables]] = {}
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def admitted(self, request: Any, namespace: bytes, tables: Callable[[], Tables]) -> None:
+        self._running[request.request_id] = _Running(request, namespace)
+        if request.num_tokens == request.num_prompt_tokens:  # else it was preempted in its reply
+            self._prefilling[request.request_id] = tables
+
+    def forget(self, request_id: str) -> None:
+        self._running.pop(request_id, None)
+        self._prefilling.pop(request_id, None)
+
+    def scheduled(self, step: Any) -> None:
+        """Call for each step before it runs: it is the last in which these blocks are all held."""
+        for request_id, get_tables in list(self._prefilling.items()):
+            if not (step_tokens := step.num_scheduled_tokens.get(request_id)):
+                continue
+            running = self._running[request_id]
+            start, prompt_tokens = (
+                running.request.num_computed_tokens,
+                running.request.num_prompt_tokens,
+            )
+            end = min(start + step_tokens, prompt_tokens)
+            states = compat.states_set_aside(step, request_id)
+            for edge in self._edges(running.request, start, end, states):
+                tables = self._with_states(get_tables(), edge, states.get(edge, {}))
+                self._save(running, edge, tables, rewritten=False)
+            if end == prompt_tokens:
+                del self._prefilling[request_id]
+                if self._layout.is_exact:
+                    self._save(running, end, get_tables(), rewritten=True)
+
+    def finished(self, request: Any, tables: Tables) -> None:
+        """Aborts too: that is how a stop string reaches the scheduler."""
+        running = self._running.get(request.request_id)
+        self.forget(request.request_id)
+        if running is None or request.status.name == "FINISHED_ERROR":
+            return
+        if not self._layout.has_state:
+            self._save(running, compat.tokens_with_kv(request), tables, rewritten=False)
+        # A state takes in the steps in flight too, of which only the first has a known token.
+        elif self._layout.is_exact and request.num_computed_tokens <= request.num_tokens:
+            self._save(running, request.num_computed_tokens, tables, rewritten=False)
+
+    def _edges(
+        self, request: Any, start: int, end: int, states: Mapping[int, Mapping[int, int]]
+    ) -> list[int]:
+        """The checkpoints inside the prompt that a step over these tokens can supply.
+
+        One is where the prompt branches off a known one. A state can't be wound back, so the last
+        edge gets one too: it serves a retry, and a chat template that rewrites the prompt's end.
+        """
+        size = self._layout.edge_tokens
+        wanted = set()
+        if any(group.kind is not Kind.FULL for group in self._layout.groups):
+            wanted.add(compat.branch_tokens(request) // size * size)
+        if self._layout.has_state:
+            last = (request.num_prompt_tokens - 1) // size * size
+            wanted.add(last)
+            if self._recurrent and not self._layout.is_exact:
+                wanted.add(last - size)  # with a drafter, vLLM may keep this one instead
+        return [
+            edge
+            for edge in sorted(wanted)
+            if start < edge <= end
+            and states.get(edge, {}).keys() == self._recurrent
+            # A step that starts inside a block and runs past it leaves the old state there.
+            and not (self._recurrent and edge - size < start and edge < end)
+        ]
+
+    def _with_states(self, tables: Tables, edge: int, block_ids: Mapping[int, int]) -> Tables:
+        changed = list(tables)
+        for index, block_id in block_ids.items():
+            position = self._layout.groups[index].live_blocks(edge).start
+            changed[index] = [*[NULL_BLOCK] * position, block_id]
+        return changed
+
+    def _save(self, running: _Running, num_tokens: int, tables: Tables, *, rewritten: bool) -> None:
+        if running.namespace != self._namespace.key or num_tokens <= running.saved_tokens:
+            return
+        request = running.request
+        prompt = prompt_of(request, num_tokens, running.namespace)
+        now = self._clock()
+        if save := self._saves.begin(request.request_id, prompt, tables, now, rewritten=rewritten):
+            self._pins.pin(save.id, save.block_ids)
+            running.saved_tokens = len(save.prompt.tokens)

@@ -1,0 +1,139 @@
+"""Small models of each cache layout: functions from the engine's config to its cache layers."""
+
+import torch
+from vllm.v1 import kv_cache_interface as interface
+from vllm.v1.core import single_type_kv_cache_manager as managers
+
+from tests.rig.config import BLOCK, HAS_LAYER_CONFIGS
+
+WINDOW = 40
+CHUNK = 3 * BLOCK
+POOL = 4
+LAYER_PAGE_BYTES = BLOCK * 2 * 2 * 32 * 4
+_HEADS = {"num_kv_heads": 2, "head_size": 32, "dtype": torch.float32}
+_LATENT = {"num_kv_heads": 1, "head_size": 128, "dtype": torch.float32}
+
+
+def _layer(spec_class, manager, fields, page_class="AttentionSpec", **params):
+    """The names are 0.32's class for the whole layer, and 0.35's manager and class for its page."""
+    if HAS_LAYER_CONFIGS:
+        spec = getattr(interface, page_class)(**fields)
+        return getattr(managers, manager).layer_config(spec, **params)
+    return getattr(interface, spec_class)(**fields, **params)
+
+
+def attention(config, **fields):
+    fields = {"block_size": config.cache_config.block_size, **_HEADS, **fields}
+    return _layer("FullAttentionSpec", "FullAttentionManager", fields)
+
+
+def _window(block=BLOCK, **fields):
+    fields = {"block_size": block, **_HEADS, **fields}
+    return _layer("SlidingWindowSpec", "SlidingWindowManager", fields, sliding_window=WINDOW)
+
+
+def _chunked():
+    names = ("ChunkedLocalAttentionSpec", "ChunkedLocalAttentionManager")
+    return _layer(*names, {"block_size": BLOCK, **_HEADS}, attention_chunk_size=CHUNK)
+
+
+def _latent(**fields):
+    fields = {"block_size": BLOCK, **_LATENT, **fields}
+    return _layer("MLAAttentionSpec", "FullAttentionManager", fields, "MLAAttentionSpec")
+
+
+def _ring(config):
+    rows = POOL * (1 + -(-config.num_speculative_tokens * 2 // POOL))
+    fields = {"block_size": rows, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
+    return _layer("CircularBufferSpec", "CircularBufferManager", fields)
+
+
+def _state(config, **params):
+    cache, caching = config.cache_config, config.cache_config.enable_prefix_caching
+    cache.mamba_block_size = BLOCK if caching else config.model_config.max_model_len
+    fields = {
+        "block_size": cache.mamba_block_size,
+        "shapes": ((3, 64), (2, 24, 32)),
+        "dtypes": (torch.float32, torch.float32),
+        "page_size_padded": LAYER_PAGE_BYTES,
+    }
+    params["num_speculative_blocks"] = config.num_speculative_tokens
+    if HAS_LAYER_CONFIGS:
+        params["enable_prefix_caching"] = caching
+    else:
+        params["mamba_cache_mode"] = cache.mamba_cache_mode = "align" if caching else "none"
+    return _layer("MambaSpec", "MambaManager", fields, "MambaSpec", **params)
+
+
+def _named(*layers):
+    return {f"layers.{index}.attn": layer for index, layer in enumerate(layers)}
+
+
+def full(config):
+    return _named(attention(config), attention(config))
+
+
+def padded(config):
+    return _named(*[attention(config, page_size_padded=2 * LAYER_PAGE_BYTES)] * 2)
+
+
+def quantized(config):
+    """Eight-bit values, each token's and head's with their scales beside them."""
+    mode = interface.KVQuantMode.INT8_PER_TOKEN_HEAD
+    fields = {"dtype": torch.int8, "kv_quant_mode": mode, "state_content_bytes": 2 * (32 + 4)}
+    return _named(attention(config, **fields), _window(**fields))
+
+
+def window(config):
+    return _named(_window(), _window(), attention(config))
+
+
+def only_window(config):
+    return _named(_window(), _window())
+
+
+def uneven_window(config):
+    """Half the bytes a token, so vLLM gives the window blocks of twice the tokens."""
+    return _named(_window(head_size=16), attention(config))
+
+
+def chunked(config):
+    return _named(_chunked(), attention(config))
+
+
+def recurrent(config):
+    return _named(_state(config), _state(config), attention(config))
+
+
+def only_recurrent(config):
+    return _named(_state(config), _state(config))
+
+
+def exporting(config):
+    """Its prefill kernel sets the last edge's state aside, instead of a chunk ending there."""
+    state = _state(config, num_prefill_checkpoint_blocks=1, prefill_checkpoint_alignment=1)
+    return _named(state, attention(config))
+
+
+def sparse(config):
+    """MLA with an indexer page beside it."""
+    return _named(_latent(), _latent(head_size=132, dtype=torch.uint8))
+
+
+def ring(config):
+    config.cache_config.kv_cache_layout = "BLNHC"
+    return _named(_latent(), _latent(head_size=32, tokens_per_state=POOL), _ring(config))
+
+
+def mixture(config):
+    return _named(_state(config), _window(), *ring(config).values())
+
+
+def unknown(config):
+    fields = {"block_size": BLOCK, **_HEADS}
+    return _named(attention(config), _layer("RSWASpec", "RSWAManager", fields, rswa_window=WINDOW))
+
+
+WITHOUT_STATE = [full, padded, quantized, window, only_window, uneven_window, chunked, sparse]
+WITH_STATE = [recurrent, only_recurrent, exporting, ring, mixture]
+ALL = WITHOUT_STATE + WITH_STATE
