@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from e2e.models import ENGINE_FLAGS, build_llama
+from e2e.models import FULL, build_llama
 from kvresume import launch
 from kvresume.bench.agents import Workload
 from kvresume.bench.driver import run_workload
@@ -66,7 +66,7 @@ ARMS = {"vLLM alone": alone, "stock LMCache": stock, "kvresume": kvresume}
 
 def measure(model, arm, seed):
     with tempfile.TemporaryDirectory() as scratch, arm(Path(scratch)) as extra:
-        flags = [*ENGINE_FLAGS, "--enable-prefix-caching", *extra]
+        flags = [*FULL.flags, "--enable-prefix-caching", *extra]
         log = Path(scratch) / "engine.log"
         with launch.vllm_server(str(model), flags, log, launch.ONE_CPU_THREAD) as url:
             asyncio.run(run_workload(url, Workload(seed=-1, agents=2, turns=2)))  # warm-up

@@ -1,21 +1,17 @@
-"""A small random-weight Llama, and the engine flags of the small workload."""
+"""Small random-weight models of three layouts, and the engine flags of the small workload."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+import transformers
 
 from kvresume.demo import MODEL as TOKENIZER
 
-# The pool holds two or three of the workload's agents.
-ENGINE_FLAGS = [
-    *("--enforce-eager", "--dtype", "float32", "--max-model-len", "2048", "--block-size", "128"),
-    *("--num-gpu-blocks-override", "33", "--kv-cache-memory-bytes", str(2**30)),
-    *("--served-model-name", "tiny"),
-]
 
-
-def build_llama(folder, seed):
-    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-    config = LlamaConfig(
+def _build(model_class, config_class, folder, seed, **fields):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    config = config_class(
         vocab_size=len(tokenizer),
         hidden_size=256,
         intermediate_size=512,
@@ -28,8 +24,56 @@ def build_llama(folder, seed):
         initializer_range=0.1,
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
+        **fields,
     )
     torch.manual_seed(seed)
-    LlamaForCausalLM(config).save_pretrained(folder)
+    model_class(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def build_llama(folder, seed):
+    return _build(transformers.LlamaForCausalLM, transformers.LlamaConfig, folder, seed)
+
+
+def build_gemma(folder, seed):
+    return _build(
+        *(transformers.Gemma3ForCausalLM, transformers.Gemma3TextConfig, folder, seed),
+        head_dim=64,
+        sliding_window=256,
+        layer_types=[*["sliding_attention"] * 3, "full_attention"],
+    )
+
+
+def build_qwen(folder, seed):
+    return _build(
+        *(transformers.Qwen3_5ForCausalLM, transformers.Qwen3_5TextConfig, folder, seed),
+        head_dim=128,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        linear_num_key_heads=2,
+        linear_num_value_heads=2,
+        layer_types=[*["linear_attention"] * 3, "full_attention"],
+    )
+
+
+@dataclass(frozen=True)
+class Model:
+    build: Callable
+    dtype: str
+    pool_blocks: int
+    """It holds two or three of the workload's agents."""
+
+    @property
+    def flags(self):
+        return [
+            *("--enforce-eager", "--dtype", self.dtype, "--served-model-name", "tiny"),
+            *("--max-model-len", "2048", "--block-size", "128"),
+            *("--num-gpu-blocks-override", str(self.pool_blocks)),
+            *("--kv-cache-memory-bytes", str(2**30)),
+        ]
+
+
+FULL = Model(build_llama, "float32", 33)
+WINDOW = Model(build_gemma, "float32", 81)
+RECURRENT = Model(build_qwen, "bfloat16", 41)

@@ -3,13 +3,15 @@
 import asyncio
 import json
 import random
+import subprocess
+import sys
 import time
 import urllib.request
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from e2e.models import ENGINE_FLAGS
+from e2e.models import FULL
 from kvresume import launch
 from kvresume.bench.agents import Workload
 from kvresume.bench.driver import Api, run_workload
@@ -41,6 +43,23 @@ class Server:
     def run_small_workload(self):
         return asyncio.run(run_workload(self.url, SMALL_WORKLOAD, api=Api.TOKENS))
 
+    def verify(self, *flags):
+        """Runs the command. Returns its exit status and its report."""
+        command = [sys.executable, "-m", "kvresume", "verify", self.url, "--json"]
+        command += ["--status-url", self.status_url, "--prompt-tokens", "1", *flags]
+        done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+        return done.returncode, json.loads(done.stdout)
+
+    @contextmanager
+    def fault(self, name):
+        """One of those in entry.py."""
+        switch = self.log.with_name("fault")
+        switch.write_text(name)
+        try:
+            yield
+        finally:
+            switch.unlink()
+
     def status(self):
         """Once the saves in flight have ended."""
         deadline = time.monotonic() + 60
@@ -70,7 +89,7 @@ def restored(answer):
 
 
 @contextmanager
-def serve(model, log, settings=None, flags=(), **environment):
+def serve(model, log, settings=None, flags=FULL.flags, **environment):
     """With no settings, it is an engine with no cache of any kind."""
     port = launch.free_port()
     cache = ["--no-enable-prefix-caching"]
@@ -79,6 +98,10 @@ def serve(model, log, settings=None, flags=(), **environment):
             "--enable-prefix-caching",
             *launch.connector_flags(settings | {"status_port": port}),
         ]
-    environment |= launch.ONE_CPU_THREAD | {"VLLM_SERVER_DEV_MODE": "1"}
-    with launch.vllm_server(str(model), [*ENGINE_FLAGS, *cache, *flags], log, environment) as url:
+    environment |= launch.ONE_CPU_THREAD | {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "E2E_FAULT_FILE": str(log.with_name("fault")),
+        "PYTHONPATH": str(Path(__file__).parents[1]),
+    }
+    with launch.vllm_server(str(model), [*flags, *cache], log, environment, "e2e.entry") as url:
         yield Server(url, f"http://127.0.0.1:{port}/status", log)

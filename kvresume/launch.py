@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+API_SERVER = "vllm.entrypoints.openai.api_server"
+"""The `vllm serve` command crashes on the CPU build."""
 START_SECONDS = 900.0
 STOP_SECONDS = 20.0
 NO_REPORTING = {
@@ -32,14 +34,17 @@ class LaunchError(Exception):
     pass
 
 
-def connector_flags(settings: Mapping[str, Any]) -> list[str]:
-    config = {
+def connector_config(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
         "kv_connector": "KVResumeConnector",
         "kv_connector_module_path": "kvresume.connectors.vllm",
         "kv_role": "kv_both",
         "kv_connector_extra_config": settings,
     }
-    return ["--kv-transfer-config", json.dumps(config)]
+
+
+def connector_flags(settings: Mapping[str, Any]) -> list[str]:
+    return ["--kv-transfer-config", json.dumps(connector_config(settings))]
 
 
 def free_port() -> int:
@@ -83,13 +88,16 @@ def server_process(
 
 @contextmanager
 def vllm_server(
-    model: str, flags: Sequence[str], log: Path, environment: Mapping[str, str]
+    model: str,
+    flags: Sequence[str],
+    log: Path,
+    environment: Mapping[str, str],
+    module: str = API_SERVER,
 ) -> Iterator[str]:
     """Yields the server's URL."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    # The `vllm serve` command crashes on the CPU build.
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
+    command = [sys.executable, "-m", module, "--model", model]
     command += ["--host", "127.0.0.1", "--port", str(port), "--enable-prompt-tokens-details"]
     with server_process([*command, *flags], f"{url}/health", log, environment):
         yield url

@@ -13,7 +13,7 @@ from tests.rig.engine import tokens
 
 
 def two_turns(engine):
-    return engine.cached(engine.turn(engine.stored_turn(tokens(70))))
+    return engine.resumed_at(engine.turn(engine.stored_turn(tokens(70))))
 
 
 def parallel(**sizes):

@@ -4,6 +4,8 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
+from kvresume.client import TOKEN_IDS
+
 # Short, common words, which most tokenizers read as one token each.
 _WORDS = """the of and to in is that for it as with was on be by at this from or have an they which
 one you were all we when there can more if no out so what time up about into than them only other
@@ -12,8 +14,6 @@ did many before must through back years where much your way well down should bec
 those people how too little state good very make world still own see work long get here between
 both life being under never day same another know while last might great old year off come since
 against go came right used take three file test line code error""".split()  # noqa: SIM905
-# Past the special tokens, and inside the vocabulary, of any usual model.
-_TOKEN_IDS = range(1000, 20000)
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ class TokenAgent:
     def __init__(self, workload: Workload, index: int) -> None:
         self._workload = workload
         self._random = random.Random(f"{workload.seed} {index}")
-        self._tokens = self._random.choices(_TOKEN_IDS, k=workload.prompt_tokens)
+        self._tokens = self._random.choices(TOKEN_IDS, k=workload.prompt_tokens)
 
     def request(self) -> dict[str, Any]:
         return {"prompt": self._tokens, "ignore_eos": True, "return_token_ids": True}
 
     def hear(self, choice: dict[str, Any]) -> list[int]:
         reply: list[int] = choice["token_ids"]
-        tool_output = self._random.choices(_TOKEN_IDS, k=self._workload.tool_tokens)
+        tool_output = self._random.choices(TOKEN_IDS, k=self._workload.tool_tokens)
         self._tokens = self._tokens + reply + tool_output
         return reply
 

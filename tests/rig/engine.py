@@ -62,10 +62,10 @@ class Engine:
             model, settings, ranks=ranks, stages=stages, asynchronous=asynchronous, **arguments
         )
         cache, rank_configs = configs.cache_configs(config, layers, blocks, layout)
+        edit(config)
         scheduler_block, hash_block = resolve_kv_cache_block_sizes(cache, config)
         resolved_layout = config.cache_config.get_resolved_kv_cache_layout()
         caches = [allocate_kv_cache(c, torch.device("cpu"), resolved_layout) for c in rank_configs]
-        edit(config)
         self.workers = []
         for rank, rank_config in enumerate(rank_configs):
             worker = KVConnectorFactory.create_connector(
@@ -131,7 +131,9 @@ class Engine:
         request = self.add(prompt, reply, **options)
         self.run_until(request.is_finished)
         assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED
-        self.run_until(lambda: not self.connector.has_pending_push_work())
+        self.run_until(
+            lambda: not (self.connector.has_pending_push_work() or self.scheduler.deferred_frees)
+        )
         return request
 
     def stored_turn(self, prompt, reply=4, **options):

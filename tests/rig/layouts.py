@@ -131,7 +131,7 @@ def mixture(config):
 
 def unknown(config):
     fields = {"block_size": BLOCK, **_HEADS}
-    return _named(attention(config), _layer("RSWASpec", "RSWAManager", fields, rswa_window=WINDOW))
+    return _named(*[_layer("RSWASpec", "RSWAManager", fields, rswa_window=WINDOW)] * 2)
 
 
 WITHOUT_STATE = [full, padded, quantized, window, only_window, uneven_window, chunked, sparse]

@@ -1,0 +1,47 @@
+"""vLLM's API server for the tests: it starts sooner, and a file can switch faults on in it."""
+
+import dataclasses
+import os
+import runpy
+from pathlib import Path
+
+from vllm.platforms import current_platform
+
+from kvresume.connectors import pages
+from kvresume.connectors.vllm import compat
+from kvresume.launch import API_SERVER
+
+
+def fork_as_on_a_gpu():
+    """The CPU platform has the engine and each worker spawned, and each spends 20 s on imports."""
+    update_config = type(current_platform).check_and_update_config
+
+    def update_and_fork(_, config):
+        update_config(config)
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+
+    type(current_platform).check_and_update_config = classmethod(update_and_fork)
+
+
+def install_faults(switch):
+    load, skips_cache = pages.CpuLane.load, compat.skips_cache
+
+    def fault():
+        return switch.read_text() if switch.exists() else None
+
+    def faulty_load(lane, batch, after):
+        """The pages have passed their checksums by now."""
+        if fault() == "corrupt a page":
+            changed = batch.pages[-1].roll(1024)
+            batch = dataclasses.replace(batch, pages=[*batch.pages[:-1], changed])
+        if fault() != "copy nothing":
+            load(lane, batch, after)
+
+    pages.CpuLane.load = faulty_load
+    compat.skips_cache = lambda request: fault() == "read nothing" or skips_cache(request)
+
+
+if __name__ == "__main__":
+    fork_as_on_a_gpu()
+    install_faults(Path(os.environ["E2E_FAULT_FILE"]))
+    runpy.run_module(API_SERVER, run_name="__main__")

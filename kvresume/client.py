@@ -1,0 +1,71 @@
+"""A client for an OpenAI-compatible server, whose errors say what went wrong."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+
+# Past the special tokens, and inside the vocabulary, of any usual model.
+TOKEN_IDS = range(1000, 20000)
+
+
+class ServerError(Exception):
+    """A request failed, so there is no valid result."""
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, url: str, headers: dict[str, str]) -> None:
+        self._session = session
+        self._base = url.rstrip("/").removesuffix("/v1") + "/v1/"
+        self._headers = headers
+
+    async def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        return await self._request(self._base + path, f"/v1/{path}", body, self._headers)
+
+    async def status(self, url: str) -> Any:
+        """The connector's. That is another server, so it gets no API key."""
+        return await self._request(url.rstrip("/").removesuffix("/status") + "/status", "/status")
+
+    async def first_model(self) -> str:
+        try:
+            return str((await self.call("models"))["data"][0]["id"])
+        except (LookupError, TypeError):
+            raise ServerError("/v1/models lists no model: name one with --model") from None
+
+    async def _request(
+        self,
+        url: str,
+        name: str,
+        body: dict[str, Any] | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> Any:
+        method = "POST" if body else "GET"
+        try:
+            async with self._session.request(method, url, json=body, headers=headers) as response:
+                if not response.ok:
+                    text = await response.text(errors="replace")
+                    raise ServerError(f"{name} answered {response.status}: {text[:500]}")
+                return await response.json(content_type=None)
+        except TimeoutError:
+            seconds = self._session.timeout.total
+            raise ServerError(f"{name} didn't answer within {seconds:g} s") from None
+        except json.JSONDecodeError:
+            raise ServerError(f"{name} didn't answer with JSON") from None
+        except (aiohttp.ClientError, ValueError) as error:
+            raise ServerError(f"the request for {name} failed: {error}") from None
+
+
+@asynccontextmanager
+async def connect(
+    url: str, api_key: str | None, timeout_seconds: float, data_parallel_rank: int | None = None
+) -> AsyncIterator[Client]:
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    if data_parallel_rank is not None:
+        headers["X-data-parallel-rank"] = str(data_parallel_rank)
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(total=timeout_seconds),
+    ) as session:
+        yield Client(session, url, headers)

@@ -1,0 +1,1 @@
+"""``kvresume verify``: restored runs against uninterrupted ones, on an operator's engine."""
