@@ -13,6 +13,7 @@ INSTALLED = .venv/.installed-$(ENGINE)
 # The official wheel of the newest release. Its scheduler runs without a GPU.
 NEWEST = 0.35.0
 NEWEST_VLLM = .tools/vllm-$(NEWEST)
+FAST_TESTS = OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 tests
 
 .PHONY: env demo test lint compare
 
@@ -36,8 +37,8 @@ demo: env
 	.venv/bin/kvresume demo
 
 test: env $(NEWEST_VLLM)/.installed
-	.venv/bin/pytest tests
-	PYTHONPATH=$(CURDIR)/$(NEWEST_VLLM) VLLM_TARGET_DEVICE=cpu .venv/bin/pytest tests
+	$(FAST_TESTS)
+	PYTHONPATH=$(CURDIR)/$(NEWEST_VLLM) VLLM_TARGET_DEVICE=cpu $(FAST_TESTS)
 	.venv/bin/pytest e2e
 
 lint: env

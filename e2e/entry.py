@@ -34,8 +34,7 @@ def install_faults(switch):
         if fault() == "corrupt a page":
             changed = batch.pages[-1].roll(1024)
             batch = dataclasses.replace(batch, pages=[*batch.pages[:-1], changed])
-        if fault() != "copy nothing":
-            load(lane, batch, after)
+        load(lane, batch, after)
 
     pages.CpuLane.load = faulty_load
     compat.skips_cache = lambda request: fault() == "read nothing" or skips_cache(request)

@@ -100,6 +100,7 @@ def serve(model, log, settings=None, flags=FULL.flags, **environment):
         ]
     environment |= launch.ONE_CPU_THREAD | {
         "VLLM_SERVER_DEV_MODE": "1",
+        "TORCH_COMPILE_DISABLE": "1",  # the first request for logprobs would compile for 20 s
         "E2E_FAULT_FILE": str(log.with_name("fault")),
         "PYTHONPATH": str(Path(__file__).parents[1]),
     }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -48,8 +49,11 @@ def connector_flags(settings: Mapping[str, Any]) -> list[str]:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    """Not one that the kernel hands out: vLLM's own sockets could get it before its server does."""
+    for port in random.sample(range(20000, 32768), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise LaunchError("no port on 127.0.0.1 is free")
 
 
 def fetch(url: str | urllib.request.Request, timeout_seconds: float = 10) -> bytes:

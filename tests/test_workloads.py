@@ -7,6 +7,7 @@ import random
 
 import pytest
 
+from tests.rig import layouts
 from tests.rig.engine import tokens
 
 
@@ -32,9 +33,13 @@ def test_aborts_branches_evictions_and_damage(start, store, seed):
     settings = chance.choice(
         [{"store_size": "2MiB"}, {"host_mode": "buffer"}, {"store": "memory"}, {"max_wait": 1}]
     )
+    layers = [layouts.full, layouts.window, layouts.recurrent, layouts.mixture][seed % 4]
+    # Left to itself, vLLM can deadlock on the loads of a hybrid.
+    admission = chance.choice(["on", "shadow", "off"]) if layers is layouts.full else "on"
     engine = start(
-        settings | {"admission": chance.choice(["on", "on", "shadow", "off"])},
-        blocks=chance.choice([16, 24]),
+        settings | {"admission": admission},
+        layers=layers,
+        blocks=chance.choice([16, 24]) * (1 if layers is layouts.full else 2),
         ranks=chance.choice([1, 2]),
         asynchronous=chance.random() < 0.5,
         max_num_batched_tokens=chance.choice([64, 512]),

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import random
 import secrets
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from enum import StrEnum
 from kvresume.bridge.layout import blocks_for
 from kvresume.client import TOKEN_IDS, ServerError
 from kvresume.verify.distance import Continuation, Distance, distance
-from kvresume.verify.engine import Answer, Engine, Tier
+from kvresume.verify.engine import Answer, Engine, NotANumberError, Tier
 
 REPLY_TOKENS = 8
 COMPARED_TOKENS = 12
@@ -112,21 +113,26 @@ class TierRun:
         return prompt, salt, answer.continuation.tokens
 
     async def _restore(self, conversation: _Conversation) -> None:
-        result = self._result
-        hints = {"save": False} | ({"read_from": "store"} if result.tier is Tier.STORE else {})
-        answers = await asyncio.gather(
-            *(
-                self._engine.complete(probe.prompt, COMPARED_TOKENS, conversation.salt, **hints)
-                for probe in conversation.probes
-            )
-        )
-        for probe, answer in zip(conversation.probes, answers, strict=True):
-            distances = result.distances[conversation.case]
-            distances.append(distance(probe.reference, answer.continuation))
-            result.restored_tokens += answer.restored_tokens
+        probes = (self._probe(conversation, probe) for probe in conversation.probes)
+        answers = [answer for answer in await asyncio.gather(*probes) if answer]
+        if len(answers) < len(conversation.probes):
+            return  # it has failed, wherever its pages came from
         if problem := self._problem(conversation, answers):
             where = f"{conversation.case}, at {conversation.end_tokens} tokens"
-            result.problems.append(f"{where}: {problem}")
+            self._result.problems.append(f"{where}: {problem}")
+
+    async def _probe(self, conversation: _Conversation, probe: _Probe) -> Answer | None:
+        result, salt = self._result, conversation.salt
+        distances = result.distances[conversation.case]
+        hints = {"save": False} | ({"read_from": "store"} if result.tier is Tier.STORE else {})
+        try:
+            answer = await self._engine.complete(probe.prompt, COMPARED_TOKENS, salt, **hints)
+        except NotANumberError:
+            distances.append(Distance(COMPARED_TOKENS, 0, math.inf, identical=False))
+            return None
+        distances.append(distance(probe.reference, answer.continuation))
+        result.restored_tokens += answer.restored_tokens
+        return answer
 
     def _problem(self, conversation: _Conversation, answers: list[Answer]) -> str | None:
         """The first branch to arrive loads everything. Later ones may share its blocks."""

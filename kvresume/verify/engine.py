@@ -18,11 +18,17 @@ TOP_LOGPROBS = 20
 SAVE_SECONDS = 30.0
 _FILLER_TOKENS = 8192
 _FILLERS_AT_ONCE = 4
+_NOT_JSON = "Out of range float values"
+"""vLLM answers with this error of Python's encoder when a logprob is NaN."""
 
 
 class Tier(StrEnum):
     HOST = "host"
     STORE = "store"
+
+
+class NotANumberError(ServerError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,12 @@ class Engine:
             "cache_salt": salt or secrets.token_hex(16),
             "kv_transfer_params": {"kvresume": {"save": salt is not None, **hints}},
         }
-        answer = await self.client.call("completions", body)
+        try:
+            answer = await self.client.call("completions", body)
+        except ServerError as error:
+            if _NOT_JSON in str(error):
+                raise NotANumberError("the engine computed a logprob that isn't a number") from None
+            raise
         try:
             choice, ours = answer["choices"][0], answer["kv_transfer_params"]["kvresume"]
             continuation = Continuation(choice["token_ids"], choice["logprobs"]["top_logprobs"])
