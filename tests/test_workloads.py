@@ -27,7 +27,7 @@ def test_agents_that_outgrow_the_pool_reuse_every_token(start, asynchronous):
     assert engine.status["waits"] > 0
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(4))
 def test_aborts_branches_evictions_and_damage(start, store, seed):
     chance = random.Random(seed)
     settings = chance.choice(

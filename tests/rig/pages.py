@@ -54,10 +54,8 @@ class Layer:
 
     def _first_read(self, start):
         match self._kind:
-            case "SlidingWindow":
-                return max(start - self.manager.sliding_window + 1, 0)
-            case "ChunkedLocalAttention":
-                return start - start % self.manager.attention_chunk_size
+            case "SlidingWindow" | "ChunkedLocalAttention":
+                return self.manager.get_num_skipped_tokens(start)
             case "CircularBuffer":
                 return start - start % self._pool_tokens
         return 0
