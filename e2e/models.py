@@ -8,13 +8,14 @@ import transformers
 
 from kvresume.demo import MODEL as TOKENIZER
 
+NARROW = {"hidden_size": 64, "intermediate_size": 64}
+"""The pages are as large as a wider model's, and a CPU without bfloat16 runs it in time."""
+
 
 def _build(model_class, config_class, folder, seed, **fields):
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
     config = config_class(
         vocab_size=len(tokenizer),
-        hidden_size=256,
-        intermediate_size=512,
         num_hidden_layers=4,
         num_attention_heads=4,
         num_key_value_heads=2,
@@ -33,12 +34,20 @@ def _build(model_class, config_class, folder, seed, **fields):
 
 
 def build_llama(folder, seed):
-    return _build(transformers.LlamaForCausalLM, transformers.LlamaConfig, folder, seed)
+    return _build(
+        transformers.LlamaForCausalLM,
+        transformers.LlamaConfig,
+        folder,
+        seed,
+        hidden_size=256,
+        intermediate_size=512,
+    )
 
 
 def build_gemma(folder, seed):
     return _build(
         *(transformers.Gemma3ForCausalLM, transformers.Gemma3TextConfig, folder, seed),
+        **NARROW,
         head_dim=64,
         sliding_window=256,
         layer_types=[*["sliding_attention"] * 3, "full_attention"],
@@ -48,6 +57,7 @@ def build_gemma(folder, seed):
 def build_qwen(folder, seed):
     return _build(
         *(transformers.Qwen3_5ForCausalLM, transformers.Qwen3_5TextConfig, folder, seed),
+        **NARROW,
         head_dim=128,
         linear_key_head_dim=128,
         linear_value_head_dim=128,

@@ -165,7 +165,7 @@ class TestReservation:
         assert cold.status == RequestStatus.RUNNING  # in the blocks that would have been reserved
         gate.open()
         engine.drain()
-        assert (engine.status["shadow_waits"], engine.status["waits"]) == (1, 0)
+        assert (engine.status["decisions"]["wait"], engine.status["waits"]) == (1, 0)
 
 
 class TestRevalidation:
@@ -220,16 +220,20 @@ class TestRevalidation:
         assert engine.cached(request) == local_tokens
         assert engine.restored[request.request_id] == 0
 
-    @pytest.mark.parametrize("ahead", ["a cold request", "full run slots"])
+    @pytest.mark.parametrize("ahead", ["prompt logprobs", "full run slots"])
     def test_local_checkpoint_counts_while_vllm_does_not_poll(self, start, ahead):
         engine = start(max_num_seqs=1)
         engine.turn(tokens(4 * BLOCK), reply=1)
-        make_room = engine.hog(6 if ahead == "a cold request" else 0)
-        engine.add(tokens(180 if ahead == "a cold request" else 20, seed=1), reply=30)
+        make_room = engine.hog(6)
+        if ahead == "prompt logprobs":
+            engine.add(tokens(180, seed=1), sampling={"prompt_logprobs": 1})
+        else:
+            engine.add(tokens(20, seed=1), reply=30)
         request = engine.add(tokens(4 * BLOCK + 9))
         engine.step(20, seconds=1)
         assert request.num_computed_tokens == 0
-        assert [engine.status[name] for name in ("revalidations", "relookups", "waits")] == [0] * 3
+        assert engine.status["revalidations"] == engine.status["relookups"] == 0
+        assert request.request_id not in str(engine.status["waiting"])
         make_room()
 
     def test_selection_serves_again_when_the_local_one_is_evicted(self, start):
@@ -278,15 +282,16 @@ class TestWaitReports:
         ]
         make_room()
 
-    def test_wait_behind_a_cold_request_is_reported(self, start, log):
+    def test_wait_behind_a_request_that_ends_the_pass_is_reported(self, start, log):
         engine = start()
         prompt = engine.stored_turn(tokens(100))
         make_room = engine.hog(13)
-        cold, request = engine.add(tokens(100, seed=1)), engine.add(prompt)
+        cold = engine.add(tokens(100, seed=1), sampling={"prompt_logprobs": 1})
+        request = engine.add(prompt)
         engine.step(2)
-        (line,) = log.lines("waiting for GPU capacity: 3 blocks free, 7 needed")
+        (line,) = log.lines(f"{request.request_id!r} waiting for GPU capacity: 3 blocks free, 7")
         assert f"request {cold.request_id!r} goes first" in line
-        assert [entry["request_id"] for entry in engine.status["waiting"]] == [request.request_id]
+        assert len(engine.status["waiting"]) == 2
         make_room()
         engine.drain()
         assert engine.cached(request) == STORED
@@ -370,7 +375,7 @@ class TestLookupAgain:
             return engine.directory._db.execute(query, (selected(engine, request).id,)).fetchone()
 
         before = used_at()
-        engine.step(4, seconds=1)
+        engine.step(3, seconds=1.3)
         assert (engine.status["relookups"], used_at()) == (0, before)
         engine.step(2, seconds=1)
         assert engine.status["relookups"] == 1

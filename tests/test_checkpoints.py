@@ -10,6 +10,7 @@ from kvresume.bridge import saves
 from kvresume.bridge.manifest import decode_manifest
 from kvresume.bridge.messages import Capture, Load
 from kvresume.connectors.transfers import budget
+from kvresume.connectors.vllm import ledger
 from tests.rig.config import BLOCK, PAGE_BYTES
 from tests.rig.engine import tokens
 
@@ -161,7 +162,8 @@ def test_stop_string_abort_is_an_ordinary_end_of_turn(start):
     assert engine.cached(engine.turn([*first.all_token_ids, 1])) == 46
 
 
-def test_preempted_request_resumes_from_its_prompt_checkpoint(start):
+def test_preempted_request_resumes_from_its_prompt_checkpoint(start, monkeypatch):
+    monkeypatch.setattr(ledger, "REPLY_TOKENS", 0)
     engine = start(blocks=9)
     early, late = engine.add(tokens(60), reply=80), engine.add(tokens(60, seed=1), reply=30)
     engine.drain()
@@ -280,7 +282,8 @@ def test_slow_save_is_kept_while_requests_wait_only_for_a_run_slot(start):
     assert engine.status["saves"]["gave_way"] == 0
 
 
-def test_running_request_waits_for_a_save_instead_of_being_preempted(start):
+def test_running_request_waits_for_a_save_instead_of_being_preempted(start, monkeypatch):
+    monkeypatch.setattr(ledger, "REPLY_TOKENS", 0)
     engine = start(blocks=8)
     gate = engine.gate(engine.transfers().saver._lane, "save")
     engine.add(tokens(6 * BLOCK), reply=1)

@@ -384,7 +384,7 @@ class TestQueuedCopy:
         engine.run_until(lambda: request.status == RequestStatus.RUNNING)
         tail = engine.scheduler.kv_cache_manager.get_block_ids(request.request_id)[0][1]
         engine.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
-        for cache in engine.model.rank_caches[0].values():
+        for cache in engine.rank_caches[0].values():
             cache[tail] = 0
         engine.step(2)
         gate.open()

@@ -32,6 +32,18 @@ class SaveOutcome(StrEnum):
     CACHE_RESET = "cache_reset"
 
 
+class Mechanism(StrEnum):
+    """What can change the decision about a request."""
+
+    WAIT = "wait"
+    BACKFILL = "backfill"
+    BARRIER = "barrier"
+    REVALIDATION = "revalidation"
+    RELOOKUP = "relookup"
+    FALLBACK = "fallback"
+    STALL = "stall"
+
+
 @dataclass
 class TokenSources:
     """With ``Counters.recomputed``, these add up to the prompt tokens of all admitted requests."""
@@ -48,12 +60,13 @@ class Counters:
 
     restores: int = 0
     waits: int = 0
-    shadow_waits: int = 0
     lookups: int = 0
     relookups: int = 0
     revalidations: int = 0
     fallbacks: int = 0
+    engine_refusals: int = 0
     saved_bytes: int = 0
+    decisions: dict[Mechanism, int] = field(default_factory=lambda: dict.fromkeys(Mechanism, 0))
     tokens: TokenSources = field(default_factory=TokenSources)
     recomputed: dict[Reason, int] = field(default_factory=lambda: dict.fromkeys(Reason, 0))
     saves: dict[SaveOutcome, int] = field(default_factory=lambda: dict.fromkeys(SaveOutcome, 0))

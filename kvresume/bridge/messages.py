@@ -175,6 +175,16 @@ WorkerJob = UseFolder | Capture | Store | CancelStore | Load | Delete
 
 
 @dataclass(frozen=True)
+class PartlyCopied:
+    """The rank no longer reads the first ``num_blocks`` of a Store's blocks of a group."""
+
+    save_id: int
+    rank: int
+    group: int
+    num_blocks: int
+
+
+@dataclass(frozen=True)
 class Copied:
     """The rank no longer reads the save's blocks or its slot."""
 
@@ -203,7 +213,23 @@ class Loaded:
     damaged_manifest: bytes | None = None
 
 
-WorkerReport = Copied | Stored | Loaded
+WorkerReport = PartlyCopied | Copied | Stored | Loaded
+
+
+@dataclass(frozen=True)
+class Unpin:
+    """Release a save's GPU blocks."""
+
+    save_id: int
+
+
+@dataclass(frozen=True)
+class UnpinFirst:
+    """Release the first ``num_blocks`` of those that a save pinned in a group."""
+
+    save_id: int
+    group: int
+    num_blocks: int
 
 
 @dataclass(frozen=True)
@@ -218,6 +244,5 @@ class Outbox:
 
     directory: list[DirectoryCommand] = field(default_factory=list)
     workers: list[WorkerJob] = field(default_factory=list)
-    unpin: list[int] = field(default_factory=list)
-    """Saves whose GPU blocks can be released."""
+    pins: list[Unpin | UnpinFirst] = field(default_factory=list)
     log: list[LogLine] = field(default_factory=list)

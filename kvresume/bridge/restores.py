@@ -1,35 +1,22 @@
-"""Decides when each request may take blocks, and whether it restores into them."""
+"""Takes each request from its arrival to its admission, with or without a restore."""
 
 import itertools
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from kvresume.bridge.accounting import Counters, Reason
-from kvresume.bridge.admission import Capacity, RestoreAdmission
+from kvresume.bridge.accounting import Counters, Mechanism, Reason
 from kvresume.bridge.keys import Prompt
 from kvresume.bridge.layout import Layout
+from kvresume.bridge.line import Line
 from kvresume.bridge.loads import segments_of
 from kvresume.bridge.lookups import Lookups
 from kvresume.bridge.messages import Drop, Load, Loaded, LogLine, Outbox
-from kvresume.bridge.states import Cause, Restore, State
-from kvresume.bridge.waits import Waits, describe
+from kvresume.bridge.states import HOLDING, Cause, Restore, State
+from kvresume.bridge.waits import describe
 
 MAX_COPIES = 16
-
-
-@dataclass
-class _Pass:
-    """What the requests polled so far mean for those behind them."""
-
-    kept_for: Restore | None = None
-    """An overdue waiter was refused, so nobody else may take blocks."""
-    confirming: bool = False
-    """A waiter has room, and is being revalidated."""
-    offered: Restore | None = None
-    """The engine was told to go ahead with it, and has not given it blocks."""
-    short_of_blocks: bool = False
 
 
 class Restores:
@@ -40,27 +27,21 @@ class Restores:
     """
 
     def __init__(
-        self,
-        layout: Layout,
-        admission: RestoreAdmission | None,
-        lookups: Lookups,
-        waits: Waits,
-        outbox: Outbox,
-        counters: Counters,
-        *,
-        enforce: bool,
+        self, layout: Layout, line: Line, lookups: Lookups, outbox: Outbox, counters: Counters
     ) -> None:
         self._layout = layout
-        self._admission = admission if enforce else None
-        self._shadow = None if enforce else admission
+        self.line = line
         self._lookups = lookups
-        self._waits = waits
         self._outbox = outbox
         self._counters = counters
         self._holders = itertools.count()
         self._restores: dict[str, Restore] = {}
         self._copies: dict[str, Restore] = {}  # a cancelled request stays until its copy ends
-        self._pass = _Pass()
+        self._holding: dict[str, Restore] = {}
+        self._offers: dict[str, Restore] = {}
+        """Those that the engine was told to go ahead with in this pass, and gave no blocks."""
+        self._head: Restore | None = None
+        """The last one polled, if the engine ends its pass there."""
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._restores
@@ -81,10 +62,12 @@ class Restores:
         look_up: bool,
         resumed: bool,
         local_hit: Callable[[], int] | None,
+        ends_pass: bool,
     ) -> None:
-        max_tokens = len(prompt.tokens) - 1
-        restore = Restore(request_id, next(self._holders), prompt, max_tokens, resumed, local_hit)
+        max_tokens, holder = len(prompt.tokens) - 1, next(self._holders)
+        restore = Restore(request_id, holder, prompt, max_tokens, resumed, local_hit, ends_pass)
         self._restores[request_id] = restore
+        self.line.unsettle()
         if look_up:
             self._lookups.start(restore, now)
         else:
@@ -92,28 +75,26 @@ class Restores:
             restore.max_tokens = 0
             restore.move(State.ANSWERED)
 
+    def still_waits(self, request_id: str, now: float, *, may_fit: bool) -> bool:
+        """If so, that stands for its poll."""
+        restore = self._restores[request_id]
+        return not restore.ends_pass and self.line.still_holds(restore, now, may_fit=may_fit)
+
     def poll(self, request_id: str, local_tokens: int, now: float) -> int | None:
         """How many tokens to load beyond the GPU's own hit, or None to ask again."""
         restore = self._restores[request_id]
-        if restore.state in (State.COPYING, State.READY):
+        if restore.state in HOLDING:
             return None
         restore.local_tokens = local_tokens
-        if restore.state is State.LOOKING_UP and local_tokens < restore.max_tokens:
-            return None
-        if restore.state is State.RESERVED and not restore.missing_tokens:
-            self._unreserve(restore, now)
-        if restore.missing_tokens and restore.state is not State.RESERVED:
-            self._try_to_reserve(restore, now)
-        if restore.missing_tokens:
-            may_go = restore.state is State.RESERVED and self._has_its_blocks(restore)
-        else:
-            may_go = self._may_compute(restore, now)
+        may_go = self._may_go(restore, now)
+        self._head = restore if may_go or restore.ends_pass else None
         if not may_go:
-            if self._admission and self._waits.is_overdue(restore, now):
-                self._pass.kept_for = self._pass.kept_for or restore
             return None
-        self._pass.offered, restore.offered_tokens = restore, restore.missing_tokens
+        self._offers[request_id], restore.offered_tokens = restore, restore.missing_tokens
         return restore.offered_tokens
+
+    def is_offered(self, request_id: str) -> bool:
+        return request_id in self._offers
 
     def shared_tokens(self, request_id: str) -> int:
         return self._restores[request_id].shared_tokens
@@ -135,7 +116,8 @@ class Restores:
         segments = list(segments_of(taken, restore.local_tokens, block_ids, self._layout))
         restore.move(State.COPYING)
         self._lookups.close_question(restore)
-        self._copies[request_id], self._pass.offered = restore, None
+        self._copies[request_id] = self._holding[request_id] = restore
+        self._got_blocks(restore)
         self._outbox.workers.append(Load(request_id, segments, from_store))
 
     def loaded(self, report: Loaded, now: float) -> None:
@@ -144,6 +126,7 @@ class Restores:
         if len(restore.loads) < self._layout.num_ranks:
             return
         del self._copies[restore.request_id]
+        self.line.unsettle()
         assert restore.checkpoint
         damaged_ids = {load.damaged_manifest for load in restore.loads}
         damaged = next((m for m in restore.checkpoint.chain if m.id in damaged_ids), None)
@@ -161,8 +144,9 @@ class Restores:
             restore.give_up(reason)
             # A store that is failing rather than damaged would fail a shorter checkpoint too.
             # Without a reservation, the engine may never find blocks for a second load.
-            restore.max_tokens = max(shorter_tokens, 0) if damaged and self._admission else 0
+            restore.max_tokens = max(shorter_tokens, 0) if damaged and self.line.enforces else 0
             restore.restored_tokens, restore.loads = 0, []
+            del self._holding[restore.request_id]
             self._release_blocks(restore)
             self._lookups.fall_back(restore, reason, now)
 
@@ -172,12 +156,12 @@ class Restores:
         if restore.state is State.READY:
             self._end(restore, State.ADMITTED)
         else:
+            self._got_blocks(restore)
             restore.local_tokens = max(restore.local_tokens, gpu_tokens)
             if restore.missing_tokens:
                 restore.give_up(Reason.ENGINE_DECLINED)
             local_hit = restore.local_tokens >= max(restore.selected_tokens, restore.lost_tokens, 1)
             self._end(restore, State.LOCAL_HIT if local_hit else State.COMPUTED)
-        self._pass.offered = None
         self._account(restore)
         return restore
 
@@ -186,31 +170,34 @@ class Restores:
 
     def tick(self, now: float) -> None:
         """Run the timers. The engine doesn't poll at all while its run slots are full."""
-        for restore in self._restores.values():
-            self._lookups.tick(restore, now)
-            self._waits.remind(restore, now)
+        self._lookups.tick(now)
+        self.line.remind(now)
 
     def end_pass(self, now: float) -> bool:
         """Returns whether some request is held up for lack of blocks."""
-        head = self._pass.offered
-        capacity = self._measure(self._admission, head) if head else None
+        line, head = self.line, self._head
+        capacity = line.measure(head) if head and line.enforces else None
         # The engine ends its pass at a request that doesn't fit, and polls none behind it.
         blocked = head is not None and not (capacity and capacity.granted)
-        self._pass.short_of_blocks |= blocked
-        for restore in self._restores.values():
-            if restore.state is State.RESERVED and restore.offered_tokens:
+        for restore in self._offers.values():
+            if restore.state is State.RESERVED:
                 self._unreserve(restore, now)
+        if head and blocked:
+            self._note_blocked_by(head, now)
+        for restore in self._holding.values():
+            if restore.state is State.READY and not line.enforces:
+                blocked = True
             elif restore.state is State.READY:
                 self._check_ready(restore, now)
-            elif blocked and restore.state is State.ANSWERED and restore.still_misses_tokens():
-                self._refuse(restore, self._measure(self._admission, restore), now, behind=head)
-        ended, self._pass = self._pass, _Pass()
-        return ended.short_of_blocks
+        self._offers.clear()
+        self._head = None
+        return line.end_pass(len(self._restores) - len(self._holding)) or blocked
 
     def reset(self, namespace: bytes, now: float) -> None:
         """Forget every answer, and ask again under the new namespace."""
+        self.line.unsettle()
         for restore in self._restores.values():
-            if restore.state in (State.COPYING, State.READY):
+            if restore.state in HOLDING:
                 restore.max_tokens = 0  # too late to stop, but there will be no second attempt
                 continue
             restore.give_up(Reason.CACHE_RESET)
@@ -227,96 +214,92 @@ class Restores:
         restores = list(self._restores.values())
         return [describe(restore, wait, now) for restore in restores if (wait := restore.wait)]
 
+    def _may_go(self, restore: Restore, now: float) -> bool:
+        if restore.state is State.LOOKING_UP and restore.local_tokens < restore.max_tokens:
+            self.line.pass_over()
+            return False
+        if restore.state is State.RESERVED and not restore.missing_tokens:
+            self._unreserve(restore, now)
+        if restore.missing_tokens and restore.state is not State.RESERVED:
+            self._try_to_reserve(restore, now)
+        if restore.missing_tokens:
+            return restore.state is State.RESERVED and self._has_its_blocks(restore)
+        if self.line.lets_through(restore, None, now):
+            return True
+        self.line.pass_over()
+        return False
+
     def _try_to_reserve(self, restore: Restore, now: float) -> None:
-        capacity = self._measure(self._admission, restore)
-        if capacity and not capacity.fits_empty_pool:
+        line = self.line
+        capacity = line.measure(restore)
+        if line.enforces and capacity and not capacity.fits_empty_pool:
             restore.give_up(Reason.LARGER_THAN_POOL)
             self._lookups.release(restore)
-        elif self._pass.kept_for or (capacity and not capacity.granted):
-            self._refuse(restore, capacity, now, behind=self._pass.kept_for)
+        elif not line.lets_through(restore, capacity, now):
+            line.pass_over()
         elif len(self._copies) >= MAX_COPIES:
-            restore.confirmed = False
+            restore.has_room, restore.confirmed = True, False
             detail = f"{len(self._copies)} in flight, of at most {MAX_COPIES}"
-            self._waits.wait(restore, Cause.COPIES, detail, now)
-        elif not restore.confirmed:
-            # The room stays its own for the round trip, or it would lose it every time.
-            self._pass.confirming = True
+            line.hold(restore, Cause.COPIES, detail, now)
+            line.pass_over()
+        elif not (restore.confirmed or restore.lost_room):
+            restore.has_room = True
+            line.claim(restore, capacity)
             self._lookups.revalidate(restore, now)
-        elif not self._pass.confirming:
+        else:
             self._reserve(restore, now)
 
     def _reserve(self, restore: Restore, now: float) -> None:
-        capacity = self._measure(self._admission or self._shadow, restore, reserve=True)
-        if capacity and not capacity.granted:
-            if self._admission:
-                self._refuse(restore, capacity, now)
-                return
-            self._waits.would_wait(restore)
+        capacity = self.line.measure(restore, reserve=True)
+        if self.line.enforces and capacity and not capacity.granted:
+            self.line.refuse(restore, capacity, now)
+            return
         self._lookups.close_question(restore)
         restore.move(State.RESERVED)
 
+    def _got_blocks(self, restore: Restore) -> None:
+        self._offers.pop(restore.request_id, None)
+        self._head = None
+        self.line.got_blocks(restore)
+
+    def _note_blocked_by(self, head: Restore, now: float) -> None:
+        line = self.line
+        for restore in self._restores.values():
+            if restore.state is not State.ANSWERED or restore is head:
+                continue
+            if line.admission is not None and not line.enforces and not restore.counted:
+                fits = (capacity := line.measure(restore)) and capacity.granted
+                restore.count(Mechanism.BACKFILL if fits else Mechanism.WAIT, self._counters)
+            if restore.missing_tokens and restore.still_misses_tokens():
+                line.refuse(restore, line.measure(restore) if line.enforces else None, now, head)
+
     def _check_ready(self, restore: Restore, now: float) -> None:
         """It is loaded and wasn't run. Running replies may have grown into its blocks."""
-        if self._admission is None:
-            self._pass.short_of_blocks = True
-        elif self._has_its_blocks(restore):
+        if self._has_its_blocks(restore):
             restore.wait = None
         else:
-            self._refuse(restore, self._measure(self._admission, restore), now)
+            self.line.refuse(restore, self.line.measure(restore), now)
 
     def _has_its_blocks(self, restore: Restore) -> bool:
-        admission = self._admission
+        admission = self.line.admission if self.line.enforces else None
         return admission is None or admission.external_boundary_admission_ready(restore.request_id)
-
-    def _may_compute(self, restore: Restore, now: float) -> bool:
-        admission, shadow, kept_for = self._admission, self._shadow, self._pass.kept_for
-        if shadow and not shadow.can_admit_external_boundary_request(restore.request_id):
-            self._waits.would_wait(restore)
-        if admission is None:
-            return True
-        if not kept_for and admission.can_admit_external_boundary_request(restore.request_id):
-            return not self._pass.confirming
-        if restore.state is not State.LOOKING_UP:
-            self._refuse(restore, self._measure(admission, restore), now, behind=kept_for)
-        return False
-
-    @staticmethod
-    def _measure(
-        admission: RestoreAdmission | None, restore: Restore, *, reserve: bool = False
-    ) -> Capacity | None:
-        if admission is None:
-            return None
-        return admission.reserve_external_boundary_checkpoint(
-            restore.request_id, restore.selected_tokens, reserve_admission=reserve
-        )
-
-    def _refuse(
-        self, restore: Restore, capacity: Capacity | None, now: float, behind: Restore | None = None
-    ) -> None:
-        detail = "the engine has no blocks for it yet"
-        if capacity:
-            detail = f"{capacity.free_blocks} blocks free, {capacity.needed_blocks} needed"
-            restore.confirmed = False  # only the admission API can tell when room appears
-        if behind:
-            detail += f"; request {behind.request_id!r} goes first"
-        else:
-            self._pass.short_of_blocks = True
-        self._waits.wait(restore, Cause.GPU_CAPACITY, detail, now)
 
     def _unreserve(self, restore: Restore, now: float) -> None:
         self._release_blocks(restore)
-        self._refuse(restore, None, now)
+        self.line.refuse(restore, None, now)
 
     def _release_blocks(self, restore: Restore) -> None:
         restore.offered_tokens = 0
-        if admission := self._admission or self._shadow:
-            admission.release_external_boundary_admission(restore.request_id)
+        if self.line.admission is not None:
+            self.line.admission.release_external_boundary_admission(restore.request_id)
 
     def _end(self, restore: Restore, state: State) -> None:
         del self._restores[restore.request_id]
+        self._holding.pop(restore.request_id, None)
         self._release_blocks(restore)
+        self.line.leave(restore)
         # A copy in flight keeps the lease, and one that succeeded has released it.
-        if restore.state not in (State.COPYING, State.READY):
+        if restore.state not in HOLDING:
             self._lookups.release(restore)
         restore.move(state)
 

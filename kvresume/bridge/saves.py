@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -18,19 +19,24 @@ from kvresume.bridge.messages import (
     Delete,
     LogLine,
     Outbox,
+    PartlyCopied,
     Planned,
     PlanSave,
     Publish,
     SaveEnded,
     Store,
     Stored,
+    Unpin,
+    UnpinFirst,
 )
 
 MAX_SAVES = 512
 LOOKUP_PATIENCE_SECONDS = 2.0
 """How old a save may be for the next turn's lookup to wait for it."""
 PIN_PATIENCE_SECONDS = 5.0
-"""How old a save may be for it to keep blocks that requests need."""
+"""How old a save may be for it to keep blocks that waiting requests need."""
+STALL_PATIENCE_SECONDS = 1.0
+"""The same for a running request, behind which all others stand still too."""
 DIRECTORY_PATIENCE_SECONDS = 60.0
 MAX_STEP_SECONDS = 0.25
 """A save moves on only between steps, so a long step or a pause ages it by no more than this."""
@@ -58,6 +64,10 @@ class Save:
     """On the saves' own clock, which runs only while the engine steps."""
     pinned: bool = True
     planned: bool = False
+    stored_before: list[int] = field(default_factory=list)
+    """By group: how many of its blocks the store had already."""
+    copied_blocks: dict[tuple[int, int], int] = field(default_factory=dict)
+    """Of the others, by group and rank."""
     copied_ranks: set[int] = field(default_factory=set)
     stored: dict[int, list[list[Page]] | None] = field(default_factory=dict)
     abandoned: SaveOutcome | None = None
@@ -65,7 +75,7 @@ class Save:
 
 
 class Saves:
-    """plan -> copy -> store -> publish. Blocks are pinned until every rank has copied them."""
+    """plan -> copy -> store -> publish. A block is pinned until every rank has copied it."""
 
     def __init__(self, layout: Layout, num_slots: int, outbox: Outbox, counters: Counters) -> None:
         self._layout = layout
@@ -128,9 +138,18 @@ class Saves:
     def planned(self, event: Planned) -> None:
         if save := self._saves.get(event.save_id):
             save.planned = True
-            groups = zip(save.block_ids, save.held_from, event.first_blocks, strict=True)
-            new_ids = [ids[first - held_from :] for ids, held_from, first in groups]
+            save.stored_before = list(map(operator.sub, event.first_blocks, save.held_from))
+            new_ids = [ids[n:] for ids, n in zip(save.block_ids, save.stored_before, strict=True)]
             self._outbox.workers.append(Store(save.id, event.manifest_id, new_ids, save.slot))
+            for group, num_blocks in enumerate(save.stored_before):
+                self._unpin_first(save, group, num_blocks)
+
+    def partly_copied(self, report: PartlyCopied) -> None:
+        save, group = self._saves[report.save_id], report.group
+        save.copied_blocks[group, report.rank] = report.num_blocks
+        ranks = (rank for rank, sizes in enumerate(self._layout.page_bytes) if sizes[group])
+        copied = min(save.copied_blocks.get((group, rank), 0) for rank in ranks)
+        self._unpin_first(save, group, save.stored_before[group] + copied)
 
     def copied(self, report: Copied) -> None:
         save = self._saves[report.save_id]
@@ -167,11 +186,10 @@ class Saves:
             elif not self._with_workers(save):
                 self._abandon(save, SaveOutcome.DIRECTORY_ERROR, now)
 
-    def late_pins(self) -> list[int]:
+    def late_pins(self, *, stalling: bool) -> list[int]:
         """The saves that have had their blocks for long enough."""
-        late = itertools.takewhile(
-            lambda save: self._is_late(save, PIN_PATIENCE_SECONDS), self._saves.values()
-        )
+        seconds = STALL_PATIENCE_SECONDS if stalling else PIN_PATIENCE_SECONDS
+        late = itertools.takewhile(lambda save: self._is_late(save, seconds), self._saves.values())
         return [save.id for save in late if save.pinned]
 
     def give_way(self, save_id: int, now: float) -> None:
@@ -246,7 +264,11 @@ class Saves:
     def _unpin(self, save: Save) -> None:
         if save.pinned:
             save.pinned = False
-            self._outbox.unpin.append(save.id)
+            self._outbox.pins.append(Unpin(save.id))
+
+    def _unpin_first(self, save: Save, group: int, num_blocks: int) -> None:
+        if save.pinned and num_blocks:
+            self._outbox.pins.append(UnpinFirst(save.id, group, num_blocks))
 
     def _free_slot(self, save: Save) -> None:
         if save.slot is not None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from kvresume.bridge.accounting import Reason
+from kvresume.bridge.accounting import Counters, Mechanism, Reason
 from kvresume.bridge.keys import Prompt
 from kvresume.bridge.manifest import Checkpoint
 from kvresume.bridge.messages import Loaded
@@ -23,6 +23,8 @@ class State(StrEnum):
     CANCELLED = "cancelled"
 
 
+HOLDING = {State.COPYING, State.READY}
+"""The engine has given it blocks, and doesn't poll it."""
 _NO_COPY = {State.LOCAL_HIT, State.COMPUTED, State.CANCELLED}
 
 TRANSITIONS: dict[State, set[State]] = {
@@ -52,7 +54,6 @@ class Cause(StrEnum):
 class Wait:
     cause: Cause
     since: float
-    logged_at: float
     detail: str
 
 
@@ -76,6 +77,8 @@ class Restore:
     """It was preempted, and its prompt tokens have been counted before."""
     local_hit: Callable[[], int] | None
     """Measures the GPU cache's hit, for when the engine doesn't poll."""
+    ends_pass: bool = False
+    """The engine can't skip it, so refusing it holds up all behind it."""
     state: State = State.LOOKING_UP
 
     awaited_saves: dict[int, int] = field(default_factory=dict)
@@ -86,15 +89,16 @@ class Restore:
     checkpoint: Checkpoint | None = None
     shared_tokens: int = 0
     """How far its prompt follows a stored one."""
-    validated_at: float = 0.0
+    has_room: bool = True
+    """It was not refused room when it was last measured."""
     confirmed: bool = True
-    """The directory has listed the checkpoint since the request was last refused room."""
+    """The directory has listed the checkpoint since then."""
+    lost_room: bool = False
+    """It had room and lost it while it was being confirmed, which is not to happen twice."""
 
     local_tokens: int = 0
     wait: Wait | None = None
-    first_waited_at: float | None = None
-    would_wait: bool = False
-    """Under ``admission: shadow``."""
+    counted: set[Mechanism] = field(default_factory=set)
     offered_tokens: int = 0
     restored_tokens: int = 0
     loads: list[Loaded] = field(default_factory=list)
@@ -129,9 +133,14 @@ class Restore:
         return -(-self.restored_tokens * store_bytes // all_bytes) if all_bytes else 0
 
     def still_misses_tokens(self) -> bool:
-        if self.missing_tokens and self.local_hit:
+        if self.checkpoint and self.local_hit:
             self.local_tokens = self.local_hit()
         return self.missing_tokens > 0
+
+    def count(self, mechanism: Mechanism, counters: Counters) -> None:
+        """It has changed the decision about this request, which counts once."""
+        counters.decisions[mechanism] += mechanism not in self.counted
+        self.counted.add(mechanism)
 
     def miss(self, reason: Reason, num_tokens: int) -> None:
         if num_tokens >= self.lost_tokens:

@@ -59,12 +59,16 @@ def engine_config(model, settings, *, ranks, stages, asynchronous, **arguments):
     # The platform's part is for running a model, which the official wheel can't do on a CPU.
     with mock.patch.object(current_platform, "check_and_update_config"):
         config = arguments.create_engine_config()
-    # Set afterwards, because the platform would refuse what it has no devices for.
+    set_modes(config, ranks, stages, asynchronous)
+    return config
+
+
+def set_modes(config, ranks, stages, asynchronous):
+    """Afterwards, because the platform would refuse what it has no devices for."""
     config.parallel_config.tensor_parallel_size = ranks
     config.parallel_config.pipeline_parallel_size = stages
     config.parallel_config.world_size = ranks * stages
     config.scheduler_config.async_scheduling = asynchronous
-    return config
 
 
 def cache_configs(config, layers_of, blocks, layout):

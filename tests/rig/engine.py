@@ -1,4 +1,4 @@
-"""Steps the scheduler and the workers' connectors as vLLM's engine core does."""
+"""vLLM's scheduler with the real workers' connectors, over real tensors and a real store."""
 
 import asyncio
 import itertools
@@ -6,31 +6,20 @@ import pickle
 import random
 import threading
 import time
-from collections import deque
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.sampling_params import SamplingParams
-from vllm.utils.hashing import get_hash_fn_by_name
-from vllm.v1.core.kv_cache_utils import (
-    get_request_block_hasher,
-    init_none_hash,
-    resolve_kv_cache_block_sizes,
-)
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.request import Request, RequestStatus
-from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import RequestStatus
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from kvresume.bridge.messages import Load
 from tests.rig import config as configs
 from tests.rig import layouts
-from tests.rig.faults import Clock, Gate
+from tests.rig.core import Core
+from tests.rig.faults import Gate
 from tests.rig.model import TagModel
+from tests.rig.pages import tensor_layers
 
 _ids = itertools.count()
 
@@ -39,7 +28,7 @@ def tokens(count, seed=0):
     return random.Random(seed).choices(range(10, 40000), k=count)
 
 
-class Engine:
+class Engine(Core):
     def __init__(
         self,
         model,
@@ -63,7 +52,6 @@ class Engine:
         )
         cache, rank_configs = configs.cache_configs(config, layers, blocks, layout)
         edit(config)
-        scheduler_block, hash_block = resolve_kv_cache_block_sizes(cache, config)
         resolved_layout = config.cache_config.get_resolved_kv_cache_layout()
         caches = [allocate_kv_cache(c, torch.device("cpu"), resolved_layout) for c in rank_configs]
         self.workers = []
@@ -73,18 +61,11 @@ class Engine:
             )
             worker.register_kv_caches(caches[rank])
             self.workers.append(worker)
-        self.scheduler = (AsyncScheduler if asynchronous else Scheduler)(
-            vllm_config=config,
-            kv_cache_config=cache,
-            structured_output_manager=StructuredOutputManager(config),
-            block_size=scheduler_block,
-            hash_block_size=hash_block,
-        )
+        super().__init__(config, cache)
+        self.rank_caches = caches
         weights = (model / "model.safetensors").read_bytes()
-        manager = self.scheduler.kv_cache_manager
-        self.model = TagModel(caches, rank_configs, manager, weights, drafts)
-        self.connector = self.scheduler.connector
-        self.clock = self.connector.clock = Clock()
+        layers = tensor_layers(caches, rank_configs, self.manager)
+        self.model = TagModel(layers, self.manager, weights, drafts)
         handshakes = {
             divmod(i, ranks): w.get_handshake_metadata() for i, w in enumerate(self.workers)
         }
@@ -92,24 +73,10 @@ class Engine:
             self.connector.set_xfer_handshake_metadata_pp_aware(
                 pickle.loads(pickle.dumps(handshakes))
             )
-        self.side = self.connector.scheduler_side
-        self.pool = self.scheduler.kv_cache_manager.block_pool
-        hash_function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
-        init_none_hash(hash_function)
-        self._hasher = get_request_block_hasher(hash_block, hash_function)
-        self._aggregator = KVOutputAggregator(len(self.workers))
-        self._in_flight = deque()
-        self._depth = stages - 1 + asynchronous
         self._gates = []
         self.jobs = []
         """Every job that the workers were sent."""
-        self.restored = {}
-        """What each finished request's response said was restored."""
         self.closed = False
-
-    @property
-    def status(self):
-        return self.connector.report_status()
 
     @property
     def directory(self):
@@ -118,13 +85,8 @@ class Engine:
     def transfers(self, rank=0):
         return self.workers[rank].worker_side.transfers
 
-    def add(self, prompt, reply=4, *, sampling=None, **fields):
-        params = SamplingParams(max_tokens=reply, ignore_eos=True, **(sampling or {}))
-        request = Request(
-            f"r{next(_ids)}", prompt, params, None, block_hasher=self._hasher, **fields
-        )
-        self.scheduler.add_request(request)
-        return request
+    def add(self, prompt, reply=4, **fields):
+        return self.submit(f"r{next(_ids)}", prompt, reply, **fields)
 
     def turn(self, prompt, reply=4, **options):
         """Run one request to its end, and its saves too."""
@@ -147,9 +109,6 @@ class Engine:
         blocks = self.pool.get_new_blocks(num_blocks)
         return lambda: self.pool.free_blocks(blocks)
 
-    def abort(self, request):
-        self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
-
     def cached(self, request):
         """Of a request that was never preempted: its tokens that the model didn't have to run."""
         assert request.is_finished()
@@ -169,8 +128,8 @@ class Engine:
         for layer in self.model.layers:
             layer.cache[free] = -1
 
-    def gate(self, owner, name):
-        self._gates.append(Gate(owner, name))
+    def gate(self, owner, name, **options):
+        self._gates.append(Gate(owner, name, **options))
         return self._gates[-1]
 
     def step(self, count=1, *, seconds=0.0, settle=True):
@@ -179,13 +138,7 @@ class Engine:
                 self.settle()
             self.clock.now += seconds
             self.dispatch()
-            while len(self._in_flight) > (self._depth if self.scheduler.has_requests() else 0):
-                self._deliver()
-
-    def dispatch(self):
-        """Schedule and run a step, and leave its output in flight."""
-        scheduled = self.scheduler.schedule()
-        self._in_flight.append((scheduled, self._execute(scheduled)))
+            self.deliver()
 
     def run_until(self, condition, limit=2000, **options):
         for _ in range(limit):
@@ -196,8 +149,7 @@ class Engine:
 
     def drain(self):
         self.run_until(lambda: not self.scheduler.has_requests())
-        while self._in_flight:
-            self._deliver()
+        self.deliver(everything=True)
         self.settle()
 
     def settle(self):
@@ -218,21 +170,8 @@ class Engine:
         assert not self.scheduler.requests
         if self.side is None or self.status["off_reason"] == self.expected_failure:
             return
-        side = self.side
-        assert self.status["enabled"]
-        assert self.status["waiting"] == []
-        assert not any(map(len, (side.pins, side.saves, side.restores, side._requests)))
-        assert not len(side.checkpoints)
-        assert side.restores.num_copies == side.lookups.num_open == 0
-        assert side.ledger is None or side.ledger.num_promises == 0
-        assert len(side.saves._free_slots) == len(self.transfers().saver._slots)
-        service = side.service
-        assert not any((service._questions, service._leased, service._saves, service._tasks))
-        own = (self.directory._owner,)
-        assert not self.directory._db.execute(
-            "SELECT * FROM leases WHERE owner = ?", own
-        ).fetchall()
-        assert not self.directory._writing
+        self.check_side_is_empty()
+        assert len(self.side.saves._free_slots) == len(self.transfers().saver._slots)
         for rank in range(len(self.workers)):
             objects = self.transfers(rank).host._objects
             assert all(o.holds == o.id.startswith(b"slot") for o in objects.values())
@@ -265,35 +204,14 @@ class Engine:
                 return False
         return all(thread.idle or thread._thread in held for thread in threads)
 
-    def _execute(self, scheduled):
+    def _start_workers(self, scheduled):
         sent = pickle.dumps(scheduled.kv_connector_metadata)
         self.jobs += scheduled.kv_connector_metadata.jobs
         for worker in self.workers:
             worker.bind_connector_metadata(pickle.loads(sent))
-        loads = [job for job in scheduled.kv_connector_metadata.jobs if isinstance(job, Load)]
-        loading = {i for load in loads for part in load.segments or () for i in part.block_ids}
-        assert loading.isdisjoint(scheduled.new_block_ids_to_zero or ())
-        self.model.prepare(scheduled)
-        sampled = []
-        for request_id, count in scheduled.num_scheduled_tokens.items():
-            request = self.scheduler.requests[request_id]
-            tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
-            drafts = scheduled.scheduled_spec_decode_tokens.get(request_id, ())
-            sampled.append(self.model.run(request, tables, count, len(drafts)))
-        ids = list(scheduled.num_scheduled_tokens)
-        indices = {"req_id_to_index": {request_id: index for index, request_id in enumerate(ids)}}
-        if "req_id_to_index" not in ModelRunnerOutput.__dataclass_fields__:  # gone in vLLM 0.35
-            indices = {}
-        outputs = [
-            ModelRunnerOutput(
-                req_ids=ids,
-                **indices,
-                sampled_token_ids=sampled,
-                kv_connector_output=self._end_worker_step(worker, scheduled),
-            )
-            for worker in self.workers
-        ]
-        return self._aggregator.aggregate(outputs)
+
+    def _end_workers(self, scheduled):
+        return [self._end_worker_step(worker, scheduled) for worker in self.workers]
 
     def _end_worker_step(self, worker, scheduled):
         worker.start_load_kv(None)
@@ -310,15 +228,3 @@ class Engine:
             failed_recving=results.failed_recving,
             kv_connector_worker_meta=reports,
         )
-
-    def _deliver(self):
-        scheduled, result = self._in_flight.popleft()
-        by_client = self.scheduler.update_from_output(scheduled, result)
-        if self.model.num_drafts and not isinstance(self.scheduler, AsyncScheduler):
-            ids = list(scheduled.num_scheduled_tokens)
-            drafts = [[1] * self.model.num_drafts for _ in ids]  # the model decides their fate
-            self.scheduler.update_draft_token_ids(DraftTokenIds(ids, drafts))
-        for outputs in by_client.values():
-            for output in outputs.outputs:
-                if params := output.kv_transfer_params:
-                    self.restored[output.request_id] = params["kvresume"]["restored_tokens"]

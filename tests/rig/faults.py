@@ -1,5 +1,6 @@
 """The injected clock, and ways to hold up or break a real call."""
 
+import itertools
 import threading
 
 
@@ -14,13 +15,13 @@ class Clock:
 class Gate:
     """Holds a background thread at a method until it is opened."""
 
-    def __init__(self, owner, name):
+    def __init__(self, owner, name, after_calls=0):
         self.blocked_thread = None
         self._open = threading.Event()
-        method = getattr(owner, name)
+        method, calls = getattr(owner, name), itertools.count()
 
         def gated(*arguments, **options):
-            if not self._open.is_set():
+            if next(calls) >= after_calls and not self._open.is_set():
                 self.blocked_thread = threading.current_thread()
                 assert self._open.wait(60)
             return method(*arguments, **options)

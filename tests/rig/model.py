@@ -4,31 +4,14 @@ import zlib
 from collections import Counter, defaultdict
 from pathlib import Path
 
-import torch
-
-from tests.rig.pages import POISON, Layer
+POISON = -7
+"""For what a rejected draft leaves behind."""
 
 
 class TagModel:
-    def __init__(self, rank_caches, rank_configs, manager, weights, num_drafts):
-        self.rank_caches = rank_caches
-        managers = manager.coordinator.single_type_managers
-        owners = {
-            name: owner
-            for config in rank_configs
-            for group, owner in zip(config.kv_cache_groups, managers, strict=True)
-            for name in group.layer_names
-        }
-        self.pool_tokens = max(
-            1 if type(owners[name]).__name__ == "MambaManager" else owners[name].block_size // rows
-            for caches in rank_caches
-            for name, rows in ((name, cache.shape[2]) for name, cache in caches.items())
-        )
-        self.layers = [
-            Layer(rank, name, cache, owners[name], self.pool_tokens)
-            for rank, caches in enumerate(rank_caches)
-            for name, cache in caches.items()
-        ]
+    def __init__(self, layers, manager, weights, num_drafts):
+        self.layers = layers
+        self._manager = manager
         self.num_drafts = num_drafts
         self.accepted_drafts = self.rejected_drafts = 0
         self.starts = defaultdict(list)
@@ -62,15 +45,19 @@ class TagModel:
             tags.append(zlib.crc32(repr(content).encode(), previous) % 2**30)
         return tags[:count]
 
-    def prepare(self, step):
-        """What vLLM's runner does to blocks before the forward pass."""
-        for layer in self.layers:
-            layer.cache[step.new_block_ids_to_zero or []] = 0
-        for copy in step.kv_cache_block_copies or ():
-            for layer in self.layers:
-                layer.cache[copy.dst_block_id] = layer.cache[copy.src_block_id]
+    def step(self, step, requests):
+        """Returns each scheduled request's sampled tokens."""
+        for layer in self.layers:  # what vLLM's runner does before the forward pass
+            layer.zero(step.new_block_ids_to_zero or [])
+            for copy in step.kv_cache_block_copies or ():
+                layer.copy(copy.src_block_id, copy.dst_block_id)
+        drafts = step.scheduled_spec_decode_tokens
+        return [
+            self._run(requests[name], count, len(drafts.get(name, ())))
+            for name, count in step.num_scheduled_tokens.items()
+        ]
 
-    def run(self, request, tables, count, num_drafts):
+    def _run(self, request, count, num_drafts):
         """Check what the step reads, write what it computes, and return the sampled tokens."""
         request_id, run = request.request_id, (request.request_id, request.num_preemptions)
         is_first = run not in self._positions
@@ -85,10 +72,11 @@ class TagModel:
         self.computed[request_id] += kept - start
         self.accepted_drafts += accepted
         self.rejected_drafts += num_drafts - accepted
-        tags = torch.tensor(self.tags(request, kept) + [POISON] * (end - kept), dtype=torch.int32)
+        tags = self.tags(request, kept) + [POISON] * (end - kept)
+        tables = self._manager.get_block_ids(request_id)
         has_recurrent = any(layer.is_recurrent for layer in self.layers)
         if has_recurrent and count > 1 + self.num_drafts:
-            assert start % self.pool_tokens == 0, "GLM's prefill kernel would pool the wrong rows"
+            assert start % self.layers[0].pool_tokens == 0, "GLM would pool the wrong rows"
         drafting = self.num_drafts and (num_drafts or start >= request.num_prompt_tokens)
         for layer in self.layers:
             table = tables[layer.manager.kv_cache_group_id]
@@ -101,7 +89,7 @@ class TagModel:
                 layer.write_state(table[exported[1]], tags[exported[0] - 1])
         if kept < request.num_tokens:
             return []
-        return [next_token(int(tag)) for tag in tags[kept - 1 - accepted : kept]]
+        return [next_token(tag) for tag in tags[kept - 1 - accepted : kept]]
 
     @staticmethod
     def _draft_state(layer, table, tags, kept, end):

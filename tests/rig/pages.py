@@ -4,43 +4,49 @@ import zlib
 
 import torch
 
-POISON = -7
-"""For what a rejected draft leaves behind."""
-
 
 class Layer:
     """It takes its kind from vLLM's own manager, and nothing from kvresume."""
 
-    def __init__(self, rank, name, cache, manager, pool_tokens):
+    def __init__(self, name, manager, pool_tokens):
         self.name = name
         self.manager = manager
+        self.pool_tokens = pool_tokens
+        self.kind = type(manager).__name__.removesuffix("Manager")
+        self.is_recurrent = self.kind == "Mamba"
+
+    def first_read(self, start):
+        if self.kind == "CircularBuffer":
+            return start - start % self.pool_tokens
+        return self.manager.get_num_skipped_tokens(start)
+
+
+class TensorLayer(Layer):
+    def __init__(self, rank, name, cache, manager, pool_tokens):
+        super().__init__(name, manager, pool_tokens)
         self.cache = cache.view(torch.int32)  # block, head, row, content
-        self._kind = type(manager).__name__.removesuffix("Manager")
-        self._pool_tokens = pool_tokens
         _, heads, self._rows, content = self.cache.shape
         salt = zlib.crc32(f"{rank} {name}".encode()) % 1000
         self._pattern = salt + torch.arange(heads * content, dtype=torch.int32).view(heads, content)
 
     def check(self, table, tags, start):
         """Whether every byte that the token at ``start`` reads is right."""
-        if self._kind == "Mamba":
+        if self.is_recurrent:
             if start == 0:
                 return True
             state = self.cache[table[(start - 1) // self.manager.block_size], :, 0]
             return torch.equal(state, self._pattern + tags[start - 1])
-        blocks, rows, positions = self._places(table, self._first_read(start), start)
-        expected = self._pattern + tags[positions, None, None]
+        blocks, rows, expected = self._places(table, tags, self.first_read(start), start)
         return 0 not in blocks and torch.equal(self.cache[blocks, :, rows, 1:], expected[..., 1:])
 
     def write(self, table, tags, start, end, noise=0):
-        if self._kind == "Mamba":
+        if self.is_recurrent:
             self.write_state(table[(end - 1) // self.manager.block_size], tags[end - 1])
             return
-        if self._kind == "CircularBuffer":
+        if self.kind == "CircularBuffer":
             start = max(start, end - self._rows)
-        blocks, rows, positions = self._places(table, start, end)
+        blocks, rows, values = self._places(table, tags, start, end)
         assert 0 not in blocks
-        values = self._pattern + tags[positions, None, None]
         values[..., 0] = noise
         self.cache[blocks, :, rows] = values
 
@@ -48,23 +54,42 @@ class Layer:
         assert block_id != 0
         self.cache[block_id, :, 0] = self._pattern + tag
 
-    @property
-    def is_recurrent(self):
-        return self._kind == "Mamba"
+    def zero(self, block_ids):
+        if block_ids:
+            self.cache[block_ids] = 0
 
-    def _first_read(self, start):
-        match self._kind:
-            case "SlidingWindow" | "ChunkedLocalAttention":
-                return self.manager.get_num_skipped_tokens(start)
-            case "CircularBuffer":
-                return start - start % self._pool_tokens
-        return 0
+    def copy(self, source, target):
+        self.cache[target] = self.cache[source]
 
-    def _places(self, table, start, end):
+    def _places(self, table, tags, start, end):
+        """Each row's block, its place there, and its right content."""
         positions = torch.arange(start, end)
-        if self._kind == "CircularBuffer":
-            return torch.full_like(positions, table[0]), positions % self._rows, positions
-        size = self.manager.block_size
-        pooled = size // self._rows  # a row is written with the last of its tokens
-        positions = positions[positions % pooled == pooled - 1]
-        return torch.tensor(table)[positions // size], positions % size // pooled, positions
+        if self.kind == "CircularBuffer":
+            blocks, rows = torch.full_like(positions, table[0]), positions % self._rows
+        else:
+            size = self.manager.block_size
+            pooled = size // self._rows  # a row is written with the last of its tokens
+            positions = positions[positions % pooled == pooled - 1]
+            blocks, rows = torch.tensor(table)[positions // size], positions % size // pooled
+        values = self._pattern + torch.tensor(tags, dtype=torch.int32)[positions, None, None]
+        return blocks, rows, values
+
+
+def tensor_layers(rank_caches, rank_configs, manager):
+    managers = manager.coordinator.single_type_managers
+    owners = {
+        name: owner
+        for config in rank_configs
+        for group, owner in zip(config.kv_cache_groups, managers, strict=True)
+        for name in group.layer_names
+    }
+    pool_tokens = max(
+        1 if type(owners[name]).__name__ == "MambaManager" else owners[name].block_size // rows
+        for caches in rank_caches
+        for name, rows in ((name, cache.shape[2]) for name, cache in caches.items())
+    )
+    return [
+        TensorLayer(rank, name, cache, owners[name], pool_tokens)
+        for rank, caches in enumerate(rank_caches)
+        for name, cache in caches.items()
+    ]

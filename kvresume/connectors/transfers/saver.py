@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from kvresume.bridge.manifest import Page, object_id, object_writer
-from kvresume.bridge.messages import Capture, Copied, Store, Stored
+from kvresume.bridge.messages import Capture, Copied, PartlyCopied, Store, Stored
 from kvresume.connectors.lmcache.folder import TASK_SECONDS, PageFolder
 from kvresume.connectors.lmcache.host import HostMemory, HostObject
 from kvresume.connectors.log import logger
@@ -51,7 +51,7 @@ class Saver:
         caches: Mapping[int, GroupCache],
         host: HostMemory,
         budget: HostBudget,
-        report: Callable[[Copied | Stored], None],
+        report: Callable[[PartlyCopied | Copied | Stored], None],
     ) -> None:
         self._rank = rank
         self._num_ranks = num_ranks
@@ -118,6 +118,7 @@ class Saver:
             batch = Batch(cache, block_ids[done : done + len(pages)], pages)
             self._fill(save, group, objects, partial(self._lane.save, batch, after))
             done += len(pages)
+            self._report(PartlyCopied(save.job.save_id, self._rank, group, done))
 
     def _copy_slot(self, save: _Progress, slot: _Slot, after: Mark) -> None:
         if slot.holds is None or slot.holds.save_id != save.job.save_id:

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import math
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,7 @@ _NEEDS = {
         (_MANAGER, "get_blocks"),
         (_MANAGER, "get_computed_blocks"),
         (_POOL, "get_num_free_blocks"),
+        (_POOL, "get_cached_block"),
     ),
     "early lookups": ((_CONNECTOR, "on_new_request"),),
     "saves on an idle engine": ((_CONNECTOR, "has_pending_push_work"),),
@@ -212,7 +213,8 @@ def _recurrent_group(vllm_config: Any, size: int, fields: Any) -> Group:
     mode = getattr(fields, "mamba_cache_mode", None)
     if mode == "align" or getattr(fields, "enable_prefix_caching", False):
         # The state moves to a new block as the tokens do, and the old one is held meanwhile.
-        most = 2 + drafts + getattr(fields, "num_prefill_checkpoint_blocks", 0)
+        each_step = 1 + getattr(fields, "num_prefill_checkpoint_blocks", 0)
+        most = 1 + drafts + steps_in_flight(vllm_config) * each_step
         return Group(Kind.RECURRENT, size, max_blocks=most, draft_blocks=drafts)
     if mode not in ("none", None) or size < vllm_config.model_config.max_model_len:
         raise UnknownGroupError(f"recurrent in cache mode {mode!r} with blocks of {size} tokens")
@@ -245,6 +247,11 @@ def draft_tokens(vllm_config: Any) -> int:
     """How far past a prompt's end its last step may need blocks."""
     names = ("num_speculative_tokens", "num_lookahead_tokens")
     return sum(getattr(vllm_config, name, 0) for name in names)
+
+
+def steps_in_flight(vllm_config: Any) -> int:
+    """How many steps can be scheduled before the first of them has ended, that one included."""
+    return int(getattr(vllm_config, "max_concurrent_batches", 1))
 
 
 def data_parallel_index(vllm_config: Any) -> int:
@@ -287,14 +294,20 @@ def tokens_with_kv(request: Any) -> int:
     return int(min(request.num_computed_tokens - in_flight, request.num_tokens - 1))
 
 
-def local_hit(manager: Any, request: Any) -> tuple[tuple[list[Any], ...], int]:
-    """The GPU cache's blocks for the request, by group, and their tokens."""
-    blocks, num_tokens = manager.get_computed_blocks(request)[:2]
-    return blocks.blocks, num_tokens
+def is_cached(pool: Any, request: Any, group: int, block_tokens: int, num_tokens: int) -> bool:
+    """Whether the GPU has the last whole block of the request's first tokens, if there is one."""
+    num_hashes = num_tokens // block_tokens * block_tokens // pool.hash_block_size
+    if not 0 < num_hashes <= len(request.block_hashes):
+        return not num_hashes
+    return bool(pool.get_cached_block(request.block_hashes[num_hashes - 1], [group]))
 
 
-def local_hit_tokens(manager: Any, request: Any) -> int:
-    return local_hit(manager, request)[1]
+def is_unwritten(manager: Any, hits: Sequence[Sequence[Any]]) -> bool:
+    """The hit has a state that this step is yet to compute, so vLLM would refuse it."""
+    return any(
+        hit and hit[-1].block_hash in getattr(owner, "cached_blocks_this_step", ())
+        for owner, hit in zip(manager.coordinator.single_type_managers, hits, strict=True)
+    )
 
 
 def block_ids(manager: Any, request_id: str, admitted_with: Any) -> tuple[list[int], ...]:

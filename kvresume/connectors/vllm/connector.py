@@ -139,7 +139,13 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
         engine = Engine(self._config, self._support, layout, ranks, self._pool, self._manager)
         assert self._side_loop
         self.scheduler_side = SchedulerSide(
-            self.settings, engine, self._side_loop, self._outbox, self._counters, self.clock
+            self.settings,
+            engine,
+            self._side_loop,
+            self._outbox,
+            self._counters,
+            self.clock,
+            self._turn_off,
         )
         self._watch_gpu_resets(self._pool, self.scheduler_side.pins)
 
@@ -213,20 +219,25 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
         return True
 
     def _guarded(self, call: Callable[["SchedulerSide"], T], when_off: U) -> T | U:
-        """After a bug of ours no state can be trusted, so vLLM goes on as if we weren't there.
-
-        Loads in flight still end, as the workers report them to vLLM themselves, and no save in
-        flight is published.
-        """
         if self._off_reason or self.scheduler_side is None:
             return when_off
         try:
             return call(self.scheduler_side)
         except Exception as error:
-            self._off_reason = f"internal error ({type(error).__name__})"
-            logger.exception("checkpoints are off until the next start, after an internal error")
-            self.scheduler_side.pins.unpin_all()
+            self._turn_off(error)
             return when_off
+
+    def _turn_off(self, error: Exception) -> None:
+        """After a bug of ours no state can be trusted, so vLLM goes on as if we weren't there.
+
+        Loads in flight still end, as the workers report them to vLLM themselves, and no save in
+        flight is published.
+        """
+        self._off_reason = f"internal error ({type(error).__name__})"
+        text = "checkpoints are off until the next start, after an internal error"
+        logger.error(text, exc_info=error)
+        assert self.scheduler_side
+        self.scheduler_side.step_aside()
 
     # The workers' calls.
 

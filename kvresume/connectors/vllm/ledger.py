@@ -1,7 +1,8 @@
-"""The restore-admission API for released vLLM, over its cache manager."""
+"""The restore-admission API for released vLLM: one estimate of the blocks that a request needs."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,19 +10,28 @@ from kvresume.bridge.admission import Capacity
 from kvresume.bridge.layout import Group, Kind, blocks_for
 from kvresume.connectors.vllm import compat
 
+REPLY_TOKENS = 64
+"""How far ahead a reply's blocks are kept from waiting requests."""
 
-@dataclass(frozen=True)
-class _Promise:
-    num_tokens: int
-    blocks_to_take: int
-    """What is owed while the request holds nothing. It shares the rest with running requests."""
+
+@dataclass(eq=False)
+class _Holder:
+    """A request that has blocks, or a reservation for them."""
+
+    request: Any
+    prompt_tokens: int
+    reserved_blocks: int = 0
+    """What it is owed until it has taken its first blocks."""
+    owed_blocks: int = 0
+    """Its part of the pass's sum."""
+    place: int | None = None
+    """In the engine's order of running requests."""
 
 
 class Ledger:
-    """Counts the free blocks that are promised to prompts which don't hold them yet.
+    """Counts the free blocks that are promised to the rest of prompts and to replies' next tokens.
 
-    A promise binds other waiting requests. It doesn't bind running ones: when a reply grows into
-    a promised block, the restored request waits for it rather than having anyone preempted.
+    The sum is taken at most once in a pass, and kept up to date as requests are admitted.
     """
 
     def __init__(
@@ -33,124 +43,206 @@ class Ledger:
     ) -> None:
         self._manager = manager
         self._pool = manager.block_pool
+        self._pool_blocks: int = self._pool.num_gpu_blocks - 1  # one is vLLM's null block
         self._groups = groups
         self._draft_tokens = draft_tokens
         self._request = request
-        self._reserved: dict[str, _Promise] = {}
-        self._prefilling: dict[str, _Promise] = {}
+        self._look_up = manager.get_computed_blocks  # before the gate wraps it
+        self._places = itertools.count()
+        self._holders: dict[str, _Holder] = {}
+        self.prefilling: dict[str, _Holder] = {}
+        """The running requests that have not been scheduled to the end of their prompt."""
+        self._promised_blocks: int | None = None
+        self._not_yet_ahead: deque[_Holder] | None = None
+        self._ahead_blocks = 0
+        self._last_hit: tuple[Any, Any] | None = None
 
-    def enforce(self) -> None:
-        """Make this ledger the only limit on a load that it has granted.
+    def __len__(self) -> int:
+        return len(self._holders)
 
-        vLLM keeps blocks back for the prompts in flight as well, and goes on counting a request
-        whose load has failed. That request's next load would wait for its own blocks for ever.
-        """
-        allocate_slots = self._manager.allocate_slots
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._holders
 
-        def allocate_reserved_slots(request: Any, *arguments: Any, **options: Any) -> Any:
-            if request.request_id in self._reserved:
-                options.pop("reserved_blocks", None)
-            return allocate_slots(request, *arguments, **options)
-
-        self._manager.allocate_slots = allocate_reserved_slots
-
-    @property
-    def num_promises(self) -> int:
-        return len(self._reserved) + len(self._prefilling)
+    # The restore-admission API.
 
     def can_admit_external_boundary_request(self, request_id: str) -> bool:
-        # With nothing promised, vLLM's own check decides, and it stops the pass more cheaply.
-        return not self._promised_blocks(request_id) or self._measure(request_id, 0).granted
+        return self._measure(request_id, 0).granted
 
     def reserve_external_boundary_checkpoint(
         self, request_id: str, num_tokens: int, *, reserve_admission: bool
     ) -> Capacity:
         capacity = self._measure(request_id, num_tokens)
         if reserve_admission and capacity.granted:
-            self._reserved[request_id] = _Promise(
-                self._prompt_tokens(request_id), capacity.needed_blocks
-            )
+            request = self._request(request_id)
+            self._enter(_Holder(request, request.num_tokens, capacity.needed_blocks))
         return capacity
 
     def external_boundary_admission_ready(self, request_id: str) -> bool:
-        promise = self._reserved.get(request_id)
-        free_blocks = self._pool.get_num_free_blocks()
-        return promise is not None and self._owed_blocks(request_id, promise) <= free_blocks
+        holder = self._holders.get(request_id)
+        if holder is None or holder.place is not None:
+            return False
+        return self._measure_rest(holder).granted
 
     def release_external_boundary_admission(self, request_id: str) -> None:
-        self._reserved.pop(request_id, None)
+        holder = self._holders.pop(request_id, None)
+        self.prefilling.pop(request_id, None)
+        if holder and self._promised_blocks is not None:
+            self._promised_blocks -= holder.owed_blocks
 
-    def running(self, request_id: str) -> None:
-        """A prompt that is computed in chunks takes its blocks chunk by chunk."""
-        promise = _Promise(self._prompt_tokens(request_id), blocks_to_take=0)
-        if self._owed_blocks(request_id, promise):
-            self._prefilling[request_id] = promise
+    # The engine's events.
 
-    def finished(self, request_id: str) -> None:
-        self._prefilling.pop(request_id, None)
+    def loading(self, request_id: str) -> None:
+        if holder := self._holders.get(request_id):
+            self._enter(holder)
+
+    def running(self, request: Any) -> None:
+        holder = _Holder(request, request.num_tokens, place=next(self._places))
+        self._enter(holder)
+        self.prefilling[request.request_id] = holder
+
+    def end_pass(self, scheduled_tokens: Mapping[str, int]) -> None:
+        self._promised_blocks = self._not_yet_ahead = self._last_hit = None
+        for request_id, holder in list(self.prefilling.items()):
+            end = holder.request.num_computed_tokens + scheduled_tokens.get(request_id, 0)
+            if end >= holder.prompt_tokens:
+                del self.prefilling[request_id]
+
+    def polled(self, request: Any, hit: Any) -> None:
+        """What the engine has just found in its cache, so that we needn't look again."""
+        self._last_hit = request, hit
+
+    # The gate's questions.
+
+    def local_hit(self, request: Any) -> tuple[Sequence[Sequence[Any]], int]:
+        """The GPU cache's blocks for the request, by group, and their tokens."""
+        last = self._last_hit
+        blocks, num_tokens, *_ = last[1] if last and last[0] is request else self._look_up(request)
+        return blocks.blocks, num_tokens
+
+    def free_blocks(self) -> int:
+        """Those that are promised to nobody."""
+        if self._promised_blocks is None:
+            for holder in self._holders.values():
+                holder.owed_blocks = self._owed(holder)
+            self._promised_blocks = sum(holder.owed_blocks for holder in self._holders.values())
+        watermark_blocks = compat.watermark_blocks(self._manager) if self._holders else 0
+        free_blocks: int = self._pool.get_num_free_blocks()
+        return max(free_blocks - self._promised_blocks - watermark_blocks, 0)
+
+    def may_fit(self, request: Any) -> bool:
+        """Never false for a request that fits, and its cost doesn't grow with the prompt."""
+        free_blocks = self.free_blocks()
+        if free_blocks >= self._pool_blocks:
+            return True
+        end_tokens = self._horizon(request)
+        short_blocks, shared_per_token, probe = -free_blocks, 0.0, None
+        for index, group in enumerate(self._groups):
+            if group.kind is Kind.FULL:
+                short_blocks += _table_length(group, end_tokens)
+                shared_per_token += 1 / group.block_tokens
+                probe = index, group.block_tokens
+            else:
+                short_blocks += len(group.live_blocks(request.num_tokens))
+        if short_blocks <= 0 or probe is None:
+            return short_blocks <= 0
+        # It fits only if it shares that many blocks, and then the last of them is cached.
+        shared_tokens = int(short_blocks / shared_per_token)
+        return compat.is_cached(self._pool, request, *probe, shared_tokens)
+
+    def owed_ahead_of(self, request_id: str) -> int:
+        """To the prompts that run before it. Ask in the engine's order."""
+        if self._not_yet_ahead is None:
+            self._not_yet_ahead, self._ahead_blocks = deque(self.prefilling.values()), 0
+        holder, prompts = self._holders.get(request_id), self._not_yet_ahead
+        place = holder.place or 0 if holder else 0
+        while prompts and (prompts[0].place or 0) < place:
+            self._ahead_blocks += self._owed_to_prompt(prompts.popleft())
+        return self._ahead_blocks
+
+    # The estimate.
 
     def _measure(self, request_id: str, restored_tokens: int) -> Capacity:
-        pool_blocks = self._pool.num_gpu_blocks - 1  # one is vLLM's null block
-        free_blocks = self._pool.get_num_free_blocks()
-        if free_blocks < pool_blocks:
-            free_blocks -= compat.watermark_blocks(self._manager)
-        needed_blocks, peak_blocks = self._blocks_to_take(request_id, restored_tokens)
-        added_blocks = self._blocks_to_add(request_id, self._prompt_tokens(request_id))
-        return Capacity(
-            needed_blocks=needed_blocks if added_blocks is None else added_blocks,
-            free_blocks=max(free_blocks - self._promised_blocks(request_id), 0),
-            fits_empty_pool=peak_blocks <= pool_blocks,
-        )
-
-    def _blocks_to_take(self, request_id: str, restored_tokens: int) -> tuple[int, int]:
-        """For a request that holds none: the free blocks that it needs, and all that it holds."""
-        num_tokens = self._prompt_tokens(request_id)
-        hits, local_tokens = compat.local_hit(self._manager, self._request(request_id))
+        if holder := self._holders.get(request_id):
+            return self._measure_rest(holder)
+        request, free_blocks = self._request(request_id), self.free_blocks()
+        hits, local_tokens = self.local_hit(request)
+        prompt_end, reply_end = self._with_drafts(request.num_tokens), self._horizon(request)
         needed_blocks = peak_blocks = 0
         for group, hit in zip(self._groups, hits, strict=True):
             first = group.live_blocks(max(local_tokens, restored_tokens)).start
             if group.kind is Kind.RECURRENT and local_tokens:
                 # vLLM counts the GPU's older state as taken, even if a restore replaces it.
                 first = group.live_blocks(local_tokens).start
-            span = _table_length(group, num_tokens) - first
-            # A cached block that nobody uses counts as free until the request takes it.
-            shared = sum(block.ref_cnt > 0 and not block.is_null for block in hit[first:])
-            needed_blocks += min(span - shared, group.max_blocks or span)
-            peak_blocks += min(span, group.max_blocks or span)
-        return needed_blocks, peak_blocks
+            peak_blocks += _capped(group, _table_length(group, prompt_end) - first)
+            needed_blocks += _capped(group, _table_length(group, reply_end) - first)
+            if group.kind is Kind.FULL:
+                # A cached block that nobody uses counts as free until the request takes it. Other
+                # kinds get no credit: a block that two requests hold can't be recycled by either.
+                needed_blocks -= sum(block.ref_cnt > 0 for block in hit)
+            if hit and local_tokens % group.block_tokens:
+                needed_blocks += 1  # a hit that ends inside a block gets a copy of that block
+        # What is larger than the pool by our estimate runs when it has the pool to itself.
+        needed_blocks = min(needed_blocks, self._pool_blocks)
+        return Capacity(needed_blocks, free_blocks, peak_blocks <= self._pool_blocks)
 
-    def _blocks_to_add(self, request_id: str, num_tokens: int) -> int | None:
-        """The free blocks that it needs beside those that it holds, or None if it holds none."""
-        tables = self._manager.get_blocks(request_id).blocks
+    def _measure_rest(self, holder: _Holder) -> Capacity:
+        """For the rest of a reserved prompt, which only those that run already come before."""
+        ahead_blocks = sum(map(self._owed_to_prompt, self.prefilling.values()))
+        free_blocks = max(self._pool.get_num_free_blocks() - ahead_blocks, 0)
+        needed_blocks = self._owed_to_prompt(holder)
+        if needed_blocks > free_blocks:  # as ever, the whole pool is enough
+            tables = self._manager.get_blocks(holder.request.request_id).blocks
+            held_blocks = sum(not block.is_null for table in tables for block in table)
+            needed_blocks = min(needed_blocks, self._pool_blocks - held_blocks)
+        return Capacity(needed_blocks, free_blocks, fits_empty_pool=True)
+
+    def _enter(self, holder: _Holder) -> None:
+        self.release_external_boundary_admission(holder.request.request_id)
+        self._holders[holder.request.request_id] = holder
+        if self._promised_blocks is not None:
+            holder.owed_blocks = self._owed(holder)
+            self._promised_blocks += holder.owed_blocks
+
+    def _owed(self, holder: _Holder) -> int:
+        request = holder.request
+        in_prompt = request.num_computed_tokens < holder.prompt_tokens
+        return self._blocks_to_add(holder, self._horizon(request), in_prompt=in_prompt)
+
+    def _owed_to_prompt(self, holder: _Holder) -> int:
+        return self._blocks_to_add(holder, self._with_drafts(holder.prompt_tokens), in_prompt=True)
+
+    def _blocks_to_add(self, holder: _Holder, end_tokens: int, *, in_prompt: bool) -> int:
+        tables = self._manager.get_blocks(holder.request.request_id).blocks
         if not any(tables):
-            return None
+            return holder.reserved_blocks
         added_blocks = 0
         for group, table in zip(self._groups, tables, strict=True):
-            blocks = _table_length(group, num_tokens) - len(table)
-            if group.max_blocks and blocks > 0:
-                held = itertools.takewhile(lambda block: not block.is_null, reversed(table))
-                blocks = min(blocks, group.max_blocks - len(list(held)))
+            blocks = _capped(group, _table_length(group, end_tokens) - len(table))
+            if group.max_blocks and in_prompt and blocks > 0:
+                blocks = min(blocks, group.max_blocks - _recyclable_blocks(table))
             added_blocks += max(blocks, 0)
         return added_blocks
 
-    def _promised_blocks(self, except_to: str) -> int:
-        # A prefill is owed nothing once it has all its blocks, or has lost them to a preemption.
-        self._prefilling = dict(
-            item for item in self._prefilling.items() if self._owed_blocks(*item)
-        )
-        promises = self._prefilling | self._reserved
-        return sum(self._owed_blocks(*item) for item in promises.items() if item[0] != except_to)
+    def _horizon(self, request: Any) -> int:
+        last_tokens = request.num_prompt_tokens + request.max_tokens - 1  # the last has no KV
+        reply_end = min(request.num_tokens + REPLY_TOKENS, last_tokens)
+        return self._with_drafts(max(reply_end, request.num_tokens))
 
-    def _owed_blocks(self, request_id: str, promise: _Promise) -> int:
-        added_blocks = self._blocks_to_add(request_id, promise.num_tokens)
-        return promise.blocks_to_take if added_blocks is None else added_blocks
-
-    def _prompt_tokens(self, request_id: str) -> int:
-        num_tokens = self._request(request_id).num_tokens + self._draft_tokens
-        return int(min(num_tokens, self._manager.max_model_len))
+    def _with_drafts(self, num_tokens: int) -> int:
+        return int(min(num_tokens + self._draft_tokens, self._manager.max_model_len))
 
 
 def _table_length(group: Group, num_tokens: int) -> int:
     if group.kind is Kind.RING:
         return 1
     return blocks_for(num_tokens, group.block_tokens) + group.draft_blocks
+
+
+def _capped(group: Group, num_blocks: int) -> int:
+    return min(num_blocks, group.max_blocks or num_blocks)
+
+
+def _recyclable_blocks(table: Sequence[Any]) -> int:
+    """Those of a request's last blocks that come free when it lets go of them."""
+    held = itertools.takewhile(lambda block: not block.is_null, reversed(table))
+    return sum(block.ref_cnt == 1 for block in held)

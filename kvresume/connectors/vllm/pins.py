@@ -3,50 +3,82 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
+
+
+@dataclass
+class _Pinned:
+    """One save's blocks of one group."""
+
+    blocks: list[Any]
+    released_hashes: list[Any]
+    """Of its first blocks, which are no longer pinned, as they were then."""
+
+    @property
+    def held(self) -> list[Any]:
+        return self.blocks[len(self.released_hashes) :]
+
+    def still_cached(self) -> list[Any]:
+        released = zip(self.blocks, self.released_hashes, strict=False)
+        return [b for b, key in released if key and not b.ref_cnt and b.block_hash == key]
 
 
 class Pins:
     def __init__(self, pool: Any) -> None:
         self._pool = pool
-        self._block_ids: dict[int, Sequence[Sequence[int]]] = {}  # by save, then by group
+        self._saves: dict[int, list[_Pinned]] = {}
         self._counts: Counter[int] = Counter()
 
     def __len__(self) -> int:
-        return len(self._block_ids)
+        return len(self._saves)
 
     def pin(self, save_id: int, block_ids: Sequence[Sequence[int]]) -> None:
-        ids = [block_id for group in block_ids for block_id in group]
-        self._pool.touch([self._pool.blocks[block_id] for block_id in ids])
-        self._block_ids[save_id] = block_ids
-        self._counts.update(ids)
+        blocks = self._pool.blocks
+        self._saves[save_id] = [_Pinned([blocks[i] for i in ids], []) for ids in block_ids]
+        self._take(self._held([save_id]))
+
+    def unpin_first(self, save_id: int, group: int, num_blocks: int) -> None:
+        pinned = self._saves[save_id][group]
+        blocks = pinned.blocks[len(pinned.released_hashes) : num_blocks]
+        pinned.released_hashes += [block.block_hash for block in blocks]
+        self._release(blocks)
 
     def unpin(self, save_id: int) -> None:
-        # Last block first, as vLLM frees them, so that its cache evicts tails before prefixes.
-        ids = [block_id for group in self._block_ids.pop(save_id) for block_id in reversed(group)]
-        self._counts.subtract(ids)
-        self._pool.free_blocks([self._pool.blocks[block_id] for block_id in ids])
+        for pinned in self._saves.pop(save_id):
+            # vLLM evicts in the order of release, and a prefix must outlast its tail.
+            prefix = pinned.still_cached()
+            self._take(prefix)
+            self._release(prefix + pinned.held)
 
     def unpin_all(self) -> None:
-        for save_id in list(self._block_ids):
+        for save_id in list(self._saves):
             self.unpin(save_id)
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
         """No block may be allocated meanwhile."""
-        pinned = dict(self._block_ids)
-        self.unpin_all()
+        blocks = self._held(list(self._saves))
+        self._release(blocks)
         try:
             yield
         finally:
-            for save_id, block_ids in pinned.items():
-                self.pin(save_id, block_ids)
+            self._take(blocks)
 
     def withholds(self, save_id: int) -> bool:
         """Some of its blocks would be free but for pins."""
-        # Requests hold runs of blocks. A shared prefix lacks the last, a moving window the first.
-        ends = (end for group in self._block_ids[save_id] for end in (*group[:1], *group[-1:]))
-        return any(self._pool.blocks[end].ref_cnt == self._counts[end] for end in ends)
+        return any(b.ref_cnt == self._counts[b.block_id] for b in reversed(self._held([save_id])))
 
     def withholds_any(self) -> bool:
-        return any(map(self.withholds, self._block_ids))
+        return any(map(self.withholds, self._saves))
+
+    def _held(self, save_ids: list[int]) -> list[Any]:
+        return [block for i in save_ids for pinned in self._saves[i] for block in pinned.held]
+
+    def _take(self, blocks: list[Any]) -> None:
+        self._pool.touch(blocks)
+        self._counts.update(block.block_id for block in blocks)
+
+    def _release(self, blocks: list[Any]) -> None:
+        self._counts.subtract(block.block_id for block in blocks)
+        self._pool.free_blocks(blocks[::-1])

@@ -13,6 +13,7 @@ from typing import Any
 from kvresume.bridge.accounting import Counters
 from kvresume.bridge.admission import RestoreAdmission
 from kvresume.bridge.layout import Layout
+from kvresume.bridge.line import Line
 from kvresume.bridge.lookups import Lookups
 from kvresume.bridge.messages import (
     Copied,
@@ -21,9 +22,12 @@ from kvresume.bridge.messages import (
     Evicted,
     Loaded,
     Outbox,
+    PartlyCopied,
     Planned,
     SaveEnded,
     Stored,
+    Unpin,
+    UnpinFirst,
 )
 from kvresume.bridge.restores import Restores
 from kvresume.bridge.saves import Saves
@@ -34,6 +38,7 @@ from kvresume.connectors.log import logger
 from kvresume.connectors.loop import SideLoop
 from kvresume.connectors.vllm import compat
 from kvresume.connectors.vllm.checkpoints import Checkpoints
+from kvresume.connectors.vllm.gate import Gate, Verdict
 from kvresume.connectors.vllm.ledger import Ledger
 from kvresume.connectors.vllm.namespace import Namespace
 from kvresume.connectors.vllm.pins import Pins
@@ -74,6 +79,7 @@ class SchedulerSide:
         outbox: Outbox,
         counters: Counters,
         clock: Callable[[], float],
+        failed: Callable[[Exception], None],
     ) -> None:
         self._settings = settings
         self._engine = engine
@@ -83,7 +89,7 @@ class SchedulerSide:
         self._clock = clock
         self._inbox: queue.SimpleQueue[DirectoryEvent] = queue.SimpleQueue()
         self._requests: dict[str, _Tracked] = {}
-        self._blocks_wanted = False
+        self._stalling = False
         self._host_used_bytes: dict[int, int] = {}
 
         self._store = self._open_store()
@@ -96,45 +102,58 @@ class SchedulerSide:
         )
         self.pins = Pins(engine.pool)
         self.ledger: Ledger | None = None
-        self._admission = self._choose_admission()
-        num_slots = min(rank.budget.num_slots for rank in engine.ranks)
-        self.saves = Saves(engine.layout, num_slots, outbox, counters)
-        self.checkpoints = Checkpoints(engine.layout, self._namespace, self.saves, self.pins, clock)
-        self.lookups = Lookups(settings.lookup_timeout, self.saves, outbox, counters)
-        self.restores = Restores(
-            engine.layout,
-            self._admission,
-            self.lookups,
-            Waits(settings.max_wait, outbox, counters),
-            outbox,
+        self.line = Line(
+            self._choose_admission(),
+            settings.max_wait,
+            Waits(outbox, counters),
             counters,
             enforce=settings.admission == "on",
         )
+        num_slots = min(rank.budget.num_slots for rank in engine.ranks)
+        self.saves = Saves(engine.layout, num_slots, outbox, counters)
+        self.checkpoints = Checkpoints(engine.layout, self._namespace, self.saves, self.pins, clock)
+        self.lookups = Lookups(
+            settings.lookup_timeout, self.saves, outbox, counters, self.line.unsettle
+        )
+        self.restores = Restores(engine.layout, self.line, self.lookups, outbox, counters)
+        self._gate: Gate | None = None
+        if self.ledger is not None and self.line.enforces:
+            self._gate = Gate(
+                engine.manager,
+                self.ledger,
+                self.restores,
+                counters,
+                steps_in_flight=compat.steps_in_flight(engine.vllm_config),
+                clock=clock,
+                failed=failed,
+            )
 
     def new_request(self, request: Any) -> None:
         """Also for a preempted request, which starts over."""
         self._receive()
         self._requests.setdefault(request.request_id, _Tracked(request))
         self.checkpoints.forget(request.request_id)
+        self._leave_ledger(request.request_id)
         look_up = (
             self._engine.support.has("restores")
             and not compat.skips_cache(request)
             and is_cacheable(request, self._engine.vllm_config)
         )
         prompt = prompt_of(request, request.num_tokens, self._namespace.key)
-        resumed = request.num_preemptions > 0
-        manager = self._manager
         self.restores.begin(
             request.request_id,
             prompt,
             self._clock(),
             look_up=look_up,
-            resumed=resumed,
-            local_hit=partial(compat.local_hit_tokens, manager, request) if manager else None,
+            resumed=request.num_preemptions > 0,
+            local_hit=partial(self._local_hit_tokens, request) if self._manager else None,
+            ends_pass=compat.skips_cache(request),  # vLLM ignores our answer for it
         )
         self._flush()
 
     def matched_tokens(self, request: Any, local_tokens: int) -> int | None:
+        if self._gate and (verdict := self._gate.verdict(request)):
+            return 0 if verdict is Verdict.STOP else None
         self._receive()
         if request.request_id not in self.restores:
             self.new_request(request)
@@ -142,8 +161,7 @@ class SchedulerSide:
         if answer is not None:
             compat.mark_branch(request, self.restores.shared_tokens(request.request_id))
             if self._manager and compat.hits_inside_blocks(self._manager):
-                gpu_tokens = compat.local_hit_tokens(self._manager, request)
-                self._requests[request.request_id].gpu_tokens = gpu_tokens
+                self._requests[request.request_id].gpu_tokens = self._local_hit_tokens(request)
         self._flush()
         return answer
 
@@ -153,11 +171,13 @@ class SchedulerSide:
             from_store = hint(request, "read_from") == "store"
             tables = blocks.get_block_ids()
             self.restores.start_copy(request_id, tables, external_tokens, from_store=from_store)
+            if self.ledger is not None:
+                self.ledger.loading(request_id)
         elif request_id in self.restores:
             tracked = self._requests[request_id]
             restore = self.restores.admitted(request_id, tracked.gpu_tokens)
-            if self.ledger:
-                self.ledger.running(request_id)
+            if self.ledger is not None:
+                self.ledger.running(request)
             if not restore.resumed:
                 tracked.restored_tokens = restore.restored_tokens
                 tracked.store_tokens = restore.store_tokens
@@ -168,16 +188,25 @@ class SchedulerSide:
 
     def end_pass(self, step: Any) -> None:
         now = self._clock()
-        self._blocks_wanted |= self.restores.end_pass(now)
+        blocks_wanted = self.restores.end_pass(now)
+        for request_id in step.preempted_req_ids or ():
+            tracked = self._requests.get(request_id)
+            is_queued = tracked and tracked.request.status.name == "PREEMPTED"
+            if tracked and is_queued and request_id not in self.restores:
+                self.new_request(tracked.request)
+        if self._gate:
+            self._gate.end_pass(step)
         self._receive()
         self.saves.end_step(now)
         self.restores.tick(now)
+        if self.ledger is not None:
+            self.ledger.end_pass(step.num_scheduled_tokens)
         self.checkpoints.scheduled(step)
-        if self._blocks_wanted:
-            for save_id in self.saves.late_pins():
+        if blocks_wanted or self._stalling:
+            for save_id in self.saves.late_pins(stalling=self._stalling):
                 if self.pins.withholds(save_id):
                     self.saves.give_way(save_id, now)
-        self._blocks_wanted = False
+        self._stalling = False
         self._flush()
 
     def worker_reports(self, step: StepReports) -> None:
@@ -185,6 +214,8 @@ class SchedulerSide:
         self._host_used_bytes = self._host_used_bytes | step.host_used_bytes
         for report in step.reports:
             match report:
+                case PartlyCopied():
+                    self.saves.partly_copied(report)
                 case Copied():
                     self.saves.copied(report)
                 case Stored():
@@ -198,8 +229,7 @@ class SchedulerSide:
         request_id = request.request_id
         if request_id not in self._requests:
             return 0, 0
-        if self.ledger:
-            self.ledger.finished(request_id)
+        self._leave_ledger(request_id)
         tracked = self._requests.pop(request_id)
         if request_id in self.restores:
             self.restores.cancel(request_id)
@@ -209,8 +239,8 @@ class SchedulerSide:
 
     def will_free_blocks(self) -> bool:
         """vLLM asks this when a running request needs a block and there is none."""
-        self._blocks_wanted = True
-        return self.pins.withholds_any()
+        self._stalling = True
+        return self.pins.withholds_any() or bool(self._gate and self._gate.stalls())
 
     def needs_steps(self) -> bool:
         return bool(len(self.saves) or self._outbox.workers or not self._inbox.empty())
@@ -241,7 +271,7 @@ class SchedulerSide:
         layout = self._engine.layout
         return {
             "waiting": self.restores.waiters(self._clock()),
-            "reservations": self._admission is not None and self._settings.admission == "on",
+            "reservations": self.line.enforces,
             "copies_in_flight": self.restores.num_copies,
             "saves_pending": len(self.saves),
             "namespace": {"id": self._namespace.key[:8].hex(), "private": self._namespace.private},
@@ -265,6 +295,12 @@ class SchedulerSide:
                 "capacity_bytes": int(self._settings.host_memory),
             },
         }
+
+    def step_aside(self) -> None:
+        """Leave vLLM as it would be without us."""
+        if self._gate:
+            self._gate.remove()
+        self.pins.unpin_all()
 
     def close(self) -> None:
         if self._side_loop.run(self.service.close(CLOSE_SECONDS), 3 * CLOSE_SECONDS):
@@ -305,9 +341,18 @@ class SchedulerSide:
             compat.draft_tokens(engine.vllm_config),
             lambda request_id: self._requests[request_id].request,
         )
-        if self._settings.admission == "on":
-            self.ledger.enforce()
         return self.ledger
+
+    def _leave_ledger(self, request_id: str) -> None:
+        self.line.unsettle()
+        if self.ledger is not None:
+            self.ledger.release_external_boundary_admission(request_id)
+
+    def _local_hit_tokens(self, request: Any) -> int:
+        if self.ledger is not None:
+            return self.ledger.local_hit(request)[1]
+        assert self._manager
+        return int(self._manager.get_computed_blocks(request)[1])
 
     def _start_over(self) -> None:
         now = self._clock()
@@ -333,8 +378,14 @@ class SchedulerSide:
         if outbox.directory:
             self.service.send(outbox.directory)
             outbox.directory = []
-        while outbox.unpin:
-            self.pins.unpin(outbox.unpin.pop())
+        if outbox.pins:
+            commands, outbox.pins = outbox.pins, []
+            for command in commands:
+                match command:
+                    case UnpinFirst(save_id, group, num_blocks):
+                        self.pins.unpin_first(save_id, group, num_blocks)
+                    case Unpin(save_id):
+                        self.pins.unpin(save_id)
         for line in outbox.log:
             logger.log(line.level, "%s", line.text)
         outbox.log.clear()

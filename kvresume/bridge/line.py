@@ -1,0 +1,166 @@
+"""Who may take blocks: whoever fits, in queue order, until the oldest waiter is overdue."""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass
+
+from kvresume.bridge.accounting import Counters, Mechanism
+from kvresume.bridge.admission import Capacity, RestoreAdmission
+from kvresume.bridge.states import HOLDING, Cause, Restore, State
+from kvresume.bridge.waits import Waits
+
+
+@dataclass
+class _Pass:
+    """What the requests polled so far mean for those behind them."""
+
+    overdue: deque[Restore] | None = None
+    """Oldest first, less those that have found room. It is listed on first use."""
+    overdue_was_polled: bool = False
+    claimed_blocks: int = 0
+    """For waiters that have room, and are being revalidated."""
+    num_passed_over: int = 0
+    """Since the last event that could change an answer."""
+    short_of_blocks: bool = False
+
+
+class Line:
+    """Unless it is to ``enforce`` its decisions, it only counts them."""
+
+    def __init__(
+        self,
+        admission: RestoreAdmission | None,
+        max_wait_seconds: float,
+        waits: Waits,
+        counters: Counters,
+        *,
+        enforce: bool,
+    ) -> None:
+        self.admission = admission
+        self.enforces = enforce and admission is not None
+        self._max_wait_seconds = max_wait_seconds
+        self._waits = waits
+        self._counters = counters
+        self._since: dict[Restore, float] = {}  # oldest first; a failed load keeps its place
+        self._pass = _Pass()
+        self._settled: _Pass | None = None
+
+    def __len__(self) -> int:
+        return len(self._since)
+
+    def measure(self, restore: Restore, *, reserve: bool = False) -> Capacity | None:
+        if self.admission is None:
+            return None
+        return self.admission.reserve_external_boundary_checkpoint(
+            restore.request_id, restore.selected_tokens, reserve_admission=reserve
+        )
+
+    def lets_through(self, restore: Restore, capacity: Capacity | None, now: float) -> bool:
+        """A request with nothing to restore comes without its ``capacity``."""
+        if self.admission is None:
+            return True
+        claimed_blocks, fits = self._pass.claimed_blocks, True
+        if capacity is None:
+            fits = self.admission.can_admit_external_boundary_request(restore.request_id)
+            capacity = self.measure(restore) if claimed_blocks or not fits else None
+        fits &= capacity is None or capacity.needed_blocks + claimed_blocks <= capacity.free_blocks
+        behind = self._goes_first(restore, now)
+        if fits and not behind:
+            return True
+        restore.count(Mechanism.BARRIER if fits else Mechanism.WAIT, self._counters)
+        self._since.setdefault(restore, now)
+        if self.enforces:
+            self.refuse(restore, capacity or self.measure(restore), now, behind)
+        return not self.enforces
+
+    def still_holds(self, restore: Restore, now: float, *, may_fit: bool) -> bool:
+        """Whether a waiter would be refused again, as far as that is known without measuring."""
+        if restore.state is not State.WAITING or restore.has_room:
+            return False
+        behind = self._goes_first(restore, now)
+        if may_fit and not (behind and Mechanism.BARRIER in restore.counted):
+            return False
+        self._pass.short_of_blocks |= not behind
+        self.pass_over()
+        return True
+
+    def refuse(
+        self, restore: Restore, capacity: Capacity | None, now: float, behind: Restore | None = None
+    ) -> None:
+        if capacity:  # only the admission API can tell when room appears
+            restore.lost_room |= restore.has_room and restore.wait is not None
+            restore.has_room = restore.confirmed = False
+        self._pass.short_of_blocks |= behind is None
+        self.hold(restore, Cause.GPU_CAPACITY, _shortage(capacity, behind), now)
+
+    def hold(self, restore: Restore, cause: Cause, detail: str, now: float) -> None:
+        self._since.setdefault(restore, now)
+        if restore.state is not State.LOOKING_UP:
+            self._waits.wait(restore, cause, detail, now)
+
+    def pass_over(self) -> None:
+        self._pass.num_passed_over += 1
+
+    def claim(self, restore: Restore, capacity: Capacity | None) -> None:
+        """Keep its room for this pass, or it would lose it during every round trip."""
+        self._pass.claimed_blocks += capacity.needed_blocks if capacity else 0
+        self._served(restore)
+
+    def got_blocks(self, restore: Restore) -> None:
+        if self.enforces and self._pass.short_of_blocks:
+            restore.count(Mechanism.BACKFILL, self._counters)
+        self._served(restore)
+
+    def leave(self, restore: Restore) -> None:
+        self._since.pop(restore, None)
+        self._waits.forget(restore)
+        self.unsettle()
+
+    def remind(self, now: float) -> None:
+        for restore, wait in self._waits.due(now):
+            if self.enforces and wait.cause is Cause.GPU_CAPACITY:
+                wait.detail = _shortage(self.measure(restore), self._goes_first(restore, now))
+            self._waits.log(restore, wait, now)
+
+    def unsettle(self) -> None:
+        """Something has happened that could let a request through."""
+        self._settled, self._pass.num_passed_over = None, 0
+
+    def repeats_last_pass(self) -> bool:
+        """Whether every queued request was passed over, and would be again."""
+        if self._settled:
+            self._pass.short_of_blocks = self._settled.short_of_blocks
+        return self._settled is not None
+
+    def end_pass(self, num_queued: int) -> bool:
+        """Returns whether some request is held up for lack of blocks."""
+        ended, self._pass = self._pass, _Pass()
+        if self.enforces and 0 < num_queued == ended.num_passed_over:
+            self._settled = ended
+        return ended.short_of_blocks
+
+    def _goes_first(self, restore: Restore, now: float) -> Restore | None:
+        state = self._pass
+        if state.overdue is None:
+            limit = now - self._max_wait_seconds
+            late = itertools.takewhile(lambda waiter: self._since[waiter] <= limit, self._since)
+            state.overdue = deque(waiter for waiter in late if waiter.state not in HOLDING)
+        first = state.overdue[0] if state.overdue else None
+        state.overdue_was_polled |= first is restore
+        # Holding a request that ends the pass would keep the engine from reaching the overdue one.
+        if first is restore or (restore.ends_pass and not state.overdue_was_polled):
+            return None
+        return first
+
+    def _served(self, restore: Restore) -> None:
+        self.unsettle()
+        if self._pass.overdue and self._pass.overdue[0] is restore:
+            self._pass.overdue.popleft()
+            self._pass.overdue_was_polled = False
+
+
+def _shortage(capacity: Capacity | None, behind: Restore | None) -> str:
+    text = "the engine has no blocks for it yet"
+    if capacity:
+        text = f"{capacity.free_blocks} blocks free, {capacity.needed_blocks} needed"
+    return f"{text}; request {behind.request_id!r} goes first" if behind else text

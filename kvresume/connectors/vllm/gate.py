@@ -1,0 +1,152 @@
+"""Makes vLLM's scheduler keep to the ledger, by wrapping two methods of its cache manager.
+
+A connector can only answer "ask again", after which vLLM goes on to the next request and repeats
+this one's prefix lookup in every step. The gate spares the lookup of a request that can't fit, and
+ends the pass at once when none can.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+from kvresume.bridge.accounting import Counters, Mechanism
+from kvresume.bridge.restores import Restores
+from kvresume.connectors.vllm import compat
+from kvresume.connectors.vllm.ledger import Ledger
+
+RECOUNT_PASSES = 8
+"""A promise can shrink with no event and no block freed, as a reply in a window nears its end."""
+
+
+class Verdict(Enum):
+    SKIP = auto()
+    """Answer "ask again"."""
+    STOP = auto()
+    """Answer "no hit", and refuse the blocks, which ends the pass."""
+
+
+class Gate:
+    def __init__(
+        self,
+        manager: Any,
+        ledger: Ledger,
+        restores: Restores,
+        counters: Counters,
+        *,
+        steps_in_flight: int,
+        clock: Callable[[], float],
+        failed: Callable[[Exception], None],
+    ) -> None:
+        """``failed`` gets our own errors, which mustn't reach vLLM. It is to call ``remove``."""
+        self._manager = manager
+        self._pool = manager.block_pool
+        self._ledger = ledger
+        self._restores = restores
+        self._counters = counters
+        self._steps_in_flight = steps_in_flight
+        self._clock = clock
+        self._failed = failed
+        self._verdict: tuple[Any, Verdict] | None = None
+        self._stopped_passes = 0
+        self._pool_free_blocks = self._ledger_free_blocks = 0
+        """As of when the queue was last gone through."""
+        self._idle_passes = steps_in_flight
+        self._prompt_is_short = False
+        self._look_up, self._allocate = manager.get_computed_blocks, manager.allocate_slots
+        manager.get_computed_blocks, manager.allocate_slots = self._gated_look_up, self._gated_slots
+
+    def remove(self) -> None:
+        self._manager.get_computed_blocks = self._look_up
+        self._manager.allocate_slots = self._allocate
+
+    def verdict(self, request: Any) -> Verdict | None:
+        """For the poll that follows the request's lookup. With none, the bridge decides."""
+        last, self._verdict = self._verdict, None
+        return last[1] if last and last[0] is request else None
+
+    def stalls(self) -> bool:
+        """Whether the running request that was just refused should wait, and preempt nobody.
+
+        A prompt's blocks can only have gone to replies that run before it, and come back when
+        those end. If nothing else moves, waiting is of no use.
+        """
+        stalls = self._prompt_is_short and self._idle_passes < self._steps_in_flight
+        self._counters.decisions[Mechanism.STALL] += stalls
+        return stalls
+
+    def end_pass(self, step: Any) -> None:
+        if self._ledger.prefilling:  # waiters may share its new blocks
+            self._restores.line.unsettle()
+        self._idle_passes = 1 if step.num_scheduled_tokens else self._idle_passes + 1
+        self._prompt_is_short = False
+
+    def _gated_look_up(self, request: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            if verdict := self._quick_verdict(request):
+                self._verdict = request, verdict
+                return self._manager.empty_kv_cache_blocks, 0, 0
+        except Exception as error:
+            self._failed(error)
+        hit = self._look_up(request, *arguments, **options)
+        try:
+            self._ledger.polled(request, hit)
+            unwritten = compat.is_unwritten(self._manager, hit[0].blocks)
+            self._verdict = (request, Verdict.SKIP) if unwritten else None
+        except Exception as error:
+            self._failed(error)
+        return hit
+
+    def _quick_verdict(self, request: Any) -> Verdict | None:
+        line = self._restores.line
+        if request.request_id not in self._restores:
+            return None
+        if line.repeats_last_pass():
+            if not self._has_gained_room():
+                return Verdict.STOP
+            line.unsettle()
+        self._pool_free_blocks = self._pool.get_num_free_blocks()
+        self._ledger_free_blocks = self._ledger.free_blocks()
+        may_fit = self._ledger.may_fit(request)
+        held = self._restores.still_waits(request.request_id, self._clock(), may_fit=may_fit)
+        return Verdict.SKIP if held else None
+
+    def _has_gained_room(self) -> bool:
+        self._stopped_passes += 1
+        recount = self._stopped_passes % RECOUNT_PASSES == 0
+        return self._pool.get_num_free_blocks() > self._pool_free_blocks or (
+            recount and self._ledger.free_blocks() > self._ledger_free_blocks
+        )
+
+    def _gated_slots(self, request: Any, *arguments: Any, **options: Any) -> Any:
+        queued = request.request_id in self._restores
+        if not (queued or self._ledger.prefilling):
+            return self._allocate(request, *arguments, **options)
+        try:
+            limits = self._limits_of_queued(request) if queued else self._limits_of_running(request)
+        except Exception as error:
+            self._failed(error)
+            limits = {}
+        if limits is None:
+            return None
+        blocks = self._allocate(request, *arguments, **options | limits)
+        if queued:
+            self._counters.engine_refusals += blocks is None
+        elif blocks is not None:
+            self._idle_passes = 0
+        return blocks
+
+    def _limits_of_queued(self, request: Any) -> dict[str, Any] | None:
+        """What to change in vLLM's own check, so that it is no second limit. None refuses."""
+        if self._restores.is_offered(request.request_id):
+            # Its allowance for prompts in flight includes this request if a load of it has failed.
+            return {"reserved_blocks": 0} if request.request_id in self._ledger else {}
+        if self._ledger.external_boundary_admission_ready(request.request_id):
+            return {"has_scheduled_reqs": False}  # the watermark was kept when it was reserved
+        return None
+
+    def _limits_of_running(self, request: Any) -> dict[str, Any]:
+        """It may not take what is promised to a prompt ahead of it."""
+        ahead_blocks = self._ledger.owed_ahead_of(request.request_id)
+        self._prompt_is_short = bool(ahead_blocks) or request.request_id in self._ledger.prefilling
+        kept_blocks = min(ahead_blocks, self._pool.get_num_free_blocks())
+        return {"reserved_blocks": kept_blocks} if kept_blocks else {}

@@ -1,0 +1,122 @@
+"""Steps vLLM's scheduler as its engine core does. A subclass supplies the workers."""
+
+from collections import deque
+
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1.core.kv_cache_utils import (
+    get_request_block_hasher,
+    init_none_hash,
+    resolve_kv_cache_block_sizes,
+)
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+
+from kvresume.bridge.messages import Load
+from tests.rig.faults import Clock
+
+
+class Core:
+    def __init__(self, config, cache):
+        asynchronous, parallel = config.scheduler_config.async_scheduling, config.parallel_config
+        scheduler_block, hash_block = resolve_kv_cache_block_sizes(cache, config)
+        self.scheduler = (AsyncScheduler if asynchronous else Scheduler)(
+            vllm_config=config,
+            kv_cache_config=cache,
+            structured_output_manager=StructuredOutputManager(config),
+            block_size=scheduler_block,
+            hash_block_size=hash_block,
+        )
+        self.manager = self.scheduler.kv_cache_manager
+        self.pool = self.manager.block_pool
+        self.connector = self.scheduler.connector
+        self.clock = Clock()
+        if self.connector:
+            self.connector.clock = self.clock
+        hash_function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
+        init_none_hash(hash_function)
+        self._hasher = get_request_block_hasher(hash_block, hash_function)
+        self._aggregator = KVOutputAggregator(parallel.world_size)
+        self._in_flight = deque()
+        self._depth = config.max_concurrent_batches - 1
+        self.restored = {}
+        """What each finished request's response said was restored."""
+
+    @property
+    def side(self):
+        return self.connector.scheduler_side
+
+    @property
+    def status(self):
+        return self.connector.report_status()
+
+    def submit(self, request_id, prompt, reply, *, sampling=None, **fields):
+        params = SamplingParams(max_tokens=reply, ignore_eos=True, **(sampling or {}))
+        request = Request(request_id, prompt, params, None, block_hasher=self._hasher, **fields)
+        self.scheduler.add_request(request)
+        return request
+
+    def abort(self, request):
+        self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+
+    def dispatch(self):
+        """Schedule and run a step, and leave its output in flight."""
+        scheduled = self.scheduler.schedule()
+        self._in_flight.append((scheduled, self.execute(scheduled)))
+        return scheduled
+
+    def deliver(self, *, everything=False):
+        """The outputs that the engine would wait for before it schedules again."""
+        while len(self._in_flight) > (
+            self._depth if self.scheduler.has_requests() and not everything else 0
+        ):
+            self._deliver_one()
+
+    def check_side_is_empty(self):
+        side = self.side
+        assert self.status["enabled"]
+        assert self.status["waiting"] == []
+        assert not any(map(len, (side.pins, side.saves, side.restores, side._requests)))
+        assert not any(map(len, (side.checkpoints, side.lookups, side.line, side.line._waits)))
+        assert not side.ledger
+        assert side.restores.num_copies == 0
+        service, directory = side.service, side.service._directory
+        assert not any((service._questions, service._leased, service._saves, service._tasks))
+        query = "SELECT * FROM leases WHERE owner = ?"
+        assert not directory._db.execute(query, (directory._owner,)).fetchall()
+        assert not directory._writing
+
+    def execute(self, scheduled):
+        jobs = scheduled.kv_connector_metadata.jobs if self.connector else []
+        self._start_workers(scheduled)
+        loads = [job for job in jobs if isinstance(job, Load)]
+        loading = {i for load in loads for part in load.segments or () for i in part.block_ids}
+        assert loading.isdisjoint(scheduled.new_block_ids_to_zero or ())
+        sampled = self.model.step(scheduled, self.scheduler.requests)
+        ids = list(scheduled.num_scheduled_tokens)
+        indices = {"req_id_to_index": {request_id: index for index, request_id in enumerate(ids)}}
+        if "req_id_to_index" not in ModelRunnerOutput.__dataclass_fields__:  # gone in vLLM 0.35
+            indices = {}
+        outputs = [
+            ModelRunnerOutput(
+                req_ids=ids, **indices, sampled_token_ids=sampled, kv_connector_output=output
+            )
+            for output in self._end_workers(scheduled)
+        ]
+        return self._aggregator.aggregate(outputs) if self.connector else outputs[0]
+
+    def _deliver_one(self):
+        scheduled, result = self._in_flight.popleft()
+        by_client = self.scheduler.update_from_output(scheduled, result)
+        if self.model.num_drafts and not isinstance(self.scheduler, AsyncScheduler):
+            ids = list(scheduled.num_scheduled_tokens)
+            drafts = [[1] * self.model.num_drafts for _ in ids]  # the model decides their fate
+            self.scheduler.update_draft_token_ids(DraftTokenIds(ids, drafts))
+        for outputs in by_client.values():
+            for output in outputs.outputs:
+                if params := output.kv_transfer_params:
+                    self.restored[output.request_id] = params["kvresume"]["restored_tokens"]

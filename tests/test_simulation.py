@@ -1,0 +1,131 @@
+"""The simulation replays, and finds what is planted in the connector. `make test` runs its seeds."""
+
+import dataclasses
+from contextlib import closing
+
+import pytest
+
+from kvresume.bridge import restores
+from kvresume.bridge.line import Line
+from kvresume.bridge.saves import Saves
+from kvresume.connectors.vllm.gate import Gate
+from kvresume.connectors.vllm.ledger import Ledger
+from kvresume.connectors.vllm.pins import Pins
+from sim import __main__ as command
+from sim.engine import Engine, Setup, World
+from sim.scenario import Scenario
+from tests.rig import layouts
+from tests.rig.engine import tokens
+
+
+def then(patch, owner, name, afterwards):
+    method = getattr(owner, name)
+    patch.setattr(owner, name, lambda *arguments: (method(*arguments), afterwards(*arguments))[0])
+
+
+def early_free(patch):
+    def unpin(saves, event):
+        if save := saves._saves.get(event.save_id):
+            saves._unpin(save)
+
+    then(patch, Saves, "planned", unpin)
+
+
+def double_release(patch):
+    then(patch, Pins, "_release", lambda pins, blocks: pins._pool.free_blocks(blocks[:1]))
+
+
+def missed_unpin(patch):
+    patch.setattr(Pins, "unpin", lambda pins, save_id: pins._saves.pop(save_id))
+
+
+def pages_in_the_wrong_order(patch):
+    segments_of = restores.segments_of
+
+    def reversed_segments(*arguments):
+        return (
+            dataclasses.replace(s, block_ids=s.block_ids[::-1]) for s in segments_of(*arguments)
+        )
+
+    patch.setattr(restores, "segments_of", reversed_segments)
+
+
+def forgotten_waiter(patch):
+    patch.setattr(Line, "leave", lambda line, restore: line.unsettle())
+    patch.setattr(Line, "_goes_first", lambda *_: None)
+
+
+def no_barrier(patch):
+    patch.setattr(Line, "_goes_first", lambda *_: None)
+
+
+def room_goes_unnoticed(patch):
+    patch.setattr(Gate, "_has_gained_room", lambda _: False)
+
+
+def pins_do_not_stall(patch):
+    patch.setattr(Pins, "withholds_any", lambda _: False)
+
+
+def promises_are_not_kept(patch):
+    patch.setattr(Ledger, "_blocks_to_add", lambda *_, **__: 0)
+
+
+BUGS = {
+    early_free: {"ownership"},
+    double_release: {"ownership"},
+    missed_unpin: {"ownership"},
+    pages_in_the_wrong_order: {"wrong page"},
+    forgotten_waiter: {"leak"},
+    no_barrier: {"overdue waiter overtaken"},
+    room_goes_unnoticed: {"wasted room", "deadlock"},
+    pins_do_not_stall: {"preemption for a pin"},
+    promises_are_not_kept: {"preemption for a prompt", "deadlock"},
+}
+
+
+@pytest.mark.parametrize("plant", BUGS, ids=lambda plant: plant.__name__)
+def test_planted_bug_is_found(monkeypatch, plant):
+    plant(monkeypatch)
+    violations = (Scenario(seed).run().violation for seed in range(150))
+    assert any(violation and violation.kind in BUGS[plant] for violation in violations)
+
+
+def test_seed_replays_exactly():
+    first, again = ([Scenario(seed).run() for seed in range(3)] for _ in range(2))
+    assert first == again
+    assert len({result.trace for result in first}) == 3
+
+
+def test_failure_prints_its_seed(monkeypatch, capsys):
+    missed_unpin(monkeypatch)
+    assert not command.run_seeds([7], "on", processes=1)
+    assert "python -m sim --replay 7" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("layers", [layouts.full, layouts.window, layouts.recurrent])
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_long_prompts_in_a_pool_that_barely_admits_them(layers, count):
+    """Cold, and then restored. With one block fewer they would not all be admitted at once."""
+    length, reply, chunk = 120_000 // count, 4, 8192
+    setup = Setup(
+        blocks=2**14,
+        layers=layers,
+        asynchronous=count == 2,
+        max_tokens=2**17,
+        store_pages=2**16,
+        scheduler={"max_num_batched_tokens": chunk},
+    )
+    prompts = [tokens(length, seed) for seed in range(count)]
+    with closing(Engine(setup, World())) as engine:
+        request = engine.submit("measure", prompts[0], reply)
+        needed = engine.side.ledger._measure(request.request_id, 0).needed_blocks
+    with closing(Engine(dataclasses.replace(setup, blocks=needed * count), World())) as engine:
+        for turn in ("cold", "restored"):
+            requests = [engine.submit(f"{turn} {i}", p, reply) for i, p in enumerate(prompts)]
+            engine.drain()
+            assert [(r.num_output_tokens, r.num_preemptions) for r in requests] == [(4, 0)] * count
+            assert engine.scheduler.reset_prefix_cache()
+        assert all(engine.restored[r.request_id] >= length - 16 for r in requests)
+        assert engine.status["engine_refusals"] == 0
+        engine.check_side_is_empty()
