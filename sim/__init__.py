@@ -5,4 +5,3 @@ import os
 from kvresume.launch import LOOPBACK, NO_REPORTING
 
 os.environ.update(NO_REPORTING | LOOPBACK)
-os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")

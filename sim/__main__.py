@@ -9,7 +9,6 @@ import os
 import sys
 from collections import Counter
 
-from kvresume.connectors.log import logger
 from sim.scenario import Scenario
 
 # What vLLM may do when nothing admits requests for it. Anything else is our fault in any mode.
@@ -64,9 +63,8 @@ def main():
     parser.add_argument("--replay", type=int, metavar="SEED", help="with the connector's log")
     options = parser.parse_args()
     if options.replay is not None:
-        logger.setLevel(logging.INFO)
-        logger.addHandler(logging.StreamHandler())
         return replay(options.replay, options.admission[0])
+    logging.disable()
     seeds = range(options.first, options.first + options.seeds)
     passed = [run_seeds(seeds, admission, options.processes) for admission in options.admission]
     return 0 if all(passed) else 1

@@ -34,6 +34,8 @@ class Setup:
     drafts: int = 0
     prefix_caching: bool = True
     max_tokens: int = 256
+    tags: bool = True
+    """Without them the model reads and writes no pages, which benchmarks have no time for."""
     scheduler: dict = field(default_factory=dict)
     """Fields of vLLM's scheduler config."""
 
@@ -54,6 +56,14 @@ class World:
 
     def rank_fails(self):
         return False
+
+
+class BlankModel:
+    num_drafts = 0
+
+    def step(self, step, requests):
+        ends = (requests[name] for name in step.num_scheduled_tokens)
+        return [[1] * (request.num_computed_tokens >= request.num_tokens) for request in ends]
 
 
 @functools.cache
@@ -103,7 +113,8 @@ class Engine(Core):
             )
             if size
         ]
-        self.model = TagModel(layers, self.manager, b"weights", setup.drafts)
+        tag_model = TagModel(layers, self.manager, b"weights", setup.drafts)
+        self.model = tag_model if setup.tags else BlankModel()
         self.directory = None
         if self.connector:
             self._shake_hands(sizes, pool_tokens, setup.store_pages * max(map(max, sizes)))

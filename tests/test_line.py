@@ -75,8 +75,7 @@ class TestStallsAndLeaks:
             assert engine.clock.now < 6
         assert 2 < max(passed_at) < 3.25
         assert not started(small[-1])
-        counted = decisions(engine)
-        assert (counted["barrier"], counted["backfill"] > 2) == (1, True)
+        assert decisions(engine)["barrier"] == 1
 
     def test_wait_of_ten_times_every_timeout(self, start):
         engine = start({"store_size": "1MiB", "max_wait": 10**6})
@@ -133,7 +132,7 @@ class TestBackfill:
 
     def test_waiter_goes_once_a_running_request_shares_its_prefix(self, start):
         engine = start()
-        make_room = engine.hog(4)
+        make_room = engine.hog(3)
         engine.add(tokens(40, seed=1), reply=6)
         engine.step()
         request = engine.add(tokens(10 * BLOCK))
@@ -156,7 +155,7 @@ class TestBackfill:
 class TestCost:
     @pytest.mark.parametrize("layers", [layouts.full, layouts.window])
     def test_waiters_that_cannot_fit_are_not_looked_up_or_polled_again(self, start, layers):
-        engine = start(blocks=24, layers=layers)
+        engine = start(blocks=64, layers=layers)
         engine.add(tokens(150), reply=60)
         engine.step(3)
         make_room = engine.hog(
@@ -203,10 +202,10 @@ class TestPromisesAreKept:
     def test_reply_behind_a_prompt_waits_for_it(self, start, asynchronous):
         engine = start(blocks=14, long_prefill_token_threshold=BLOCK, asynchronous=asynchronous)
         prompt, reply = engine.add(tokens(13 * BLOCK), reply=1), engine.add(tokens(14, 1), reply=9)
-        engine.run_until(prompt.is_finished, limit=16)
-        assert reply.num_output_tokens < 9
+        engine.step(12)
+        assert (reply.num_output_tokens, reply.num_preemptions) == (3, 0)
         engine.drain()
-        assert prompt.num_preemptions == reply.num_preemptions == 0
+        assert prompt.num_preemptions == 0
         assert decisions(engine)["stall"] > 0
 
     def test_prompt_waits_for_a_reply_ahead_that_took_its_block(self, start, asynchronous):

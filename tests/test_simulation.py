@@ -1,4 +1,4 @@
-"""The simulation replays, and finds what is planted in the connector. `make test` runs its seeds."""
+"""The simulation replays, and finds what is planted in the connector."""
 
 import dataclasses
 from contextlib import closing
@@ -98,7 +98,7 @@ def test_seed_replays_exactly():
 
 
 def test_failure_prints_its_seed(monkeypatch, capsys):
-    missed_unpin(monkeypatch)
+    double_release(monkeypatch)
     assert not command.run_seeds([7], "on", processes=1)
     assert "python -m sim --replay 7" in capsys.readouterr().out
 

@@ -1,0 +1,217 @@
+"""What admission costs and what it gains. docs/simulation.md gives the method and the figures."""
+
+import argparse
+import gc
+import heapq
+import logging
+import random
+import statistics
+import sys
+import time
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from sim.engine import Engine, Setup, World
+from tests.rig import layouts
+from tests.rig.engine import tokens
+
+WAITER_TOKENS = 100_000
+ROUNDS, STEPS_IN_A_ROUND = 32, 100
+"""At 20 ms a step that is over a minute, so the connector's timers are paid for too."""
+
+
+class InvalidError(Exception):
+    """The run doesn't show what it claims to."""
+
+
+def require(condition, text):
+    if not condition:
+        raise InvalidError(text)
+
+
+def queued_engine(settings, layers, num_running, num_waiters, *, stored):
+    """Some requests decode, and each waiter is too large for the rest of the pool."""
+    setup = Setup(
+        blocks=WAITER_TOKENS // 16 + 1300 + 300 * num_running,
+        layers=layers,
+        settings=settings,
+        max_tokens=2**17,
+        store_pages=2**22,
+        tags=False,
+        scheduler={"max_num_batched_tokens": 8192},
+    )
+    engine = Engine(setup, World())
+    prefix = tokens(WAITER_TOKENS - 1000)
+    if stored and settings is not None:
+        engine.submit("earlier turn", prefix, 1)
+        engine.drain()
+        require(engine.scheduler.reset_prefix_cache(), "the GPU cache wasn't emptied")
+    for index in range(num_running):
+        engine.submit(f"running {index}", tokens(1000, index + 1), 10_000)
+    engine.pool.get_new_blocks(1500)  # as longer running requests would hold
+    for _ in range(20):
+        engine.step()
+    engine.pool.get_new_blocks(max(engine.pool.get_num_free_blocks() - 6000, 0))
+    for index in range(num_waiters):
+        engine.submit(f"waiter {index}", prefix + tokens(1000, -index - 1), 100)
+    for _ in range(50):
+        engine.step()
+    return engine
+
+
+def timed_steps(engine, count, *, before=lambda: None):
+    """The seconds of this thread inside the scheduler's two calls, for each step."""
+    seconds = 0.0
+    for _ in range(count):
+        before()
+        started = time.perf_counter()
+        step = engine.scheduler.schedule()
+        seconds += time.perf_counter() - started
+        output = engine.execute(step)
+        engine.pass_time(0.02)
+        started = time.perf_counter()
+        engine.scheduler.update_from_output(step, output)
+        seconds += time.perf_counter() - started
+    return seconds / count
+
+
+def compare_steps(layers, num_running, *, stored):
+    arms = {"stock": (None, 256), "256": ({}, 256), "26": ({}, 26), "260": ({}, 260)}
+    with ExitStack() as stack:
+        engines = {
+            name: stack.enter_context(
+                closing(queued_engine(settings, layers, num_running, count, stored=stored))
+            )
+            for name, (settings, count) in arms.items()
+        }
+        gc.collect()
+        gc.freeze()
+        totals, walks = dict.fromkeys(engines, 0.0), {"26": [], "260": []}
+        for _ in range(ROUNDS):
+            for name, engine in engines.items():
+                totals[name] += timed_steps(engine, STEPS_IN_A_ROUND) / ROUNDS
+            for name, times in walks.items():
+                times.append(timed_steps(engines[name], 2, before=engines[name].side.line.unsettle))
+        for name, engine in engines.items():
+            counts = engine.scheduler.get_request_counts()
+            require(counts == (num_running, arms[name][1]), f"{name} has {counts} requests")
+        status = engines["256"].status
+        require(status["decisions"]["wait"] == 256, "not every waiter was held by the ledger")
+        require(bool(status["relookups"]) == stored, "the waiters' checkpoints are not as claimed")
+        gc.unfreeze()
+    few, many = (statistics.median(times) for times in walks.values())
+    print(
+        f"{layers.__name__:8}{num_running:8}{'restores' if stored else 'cold':>10}"
+        f"{totals['stock'] * 1e6:10.0f}{totals['256'] / totals['stock']:12.2f}"
+        f"{totals['260'] / totals['26']:10.2f}{many * 1e3:10.1f}{many / few:10.1f}",
+        flush=True,
+    )
+
+
+def step_cost():
+    print("A step with 256 waiters of 100k tokens, none of which fits. 10x is 260 over 26 waiters.")
+    print("A walk is a step after an event, in which vLLM goes through the whole queue.")
+    names = ("stock us", "over stock", "10x", "walk ms", "walk 10x")
+    print(
+        f"{'layout':8}{'running':>8}{'waiters':>10}{'{:>10}{:>12}{:>10}{:>10}{:>10}'.format(*names)}"
+    )
+    for layers, num_running, stored in [
+        (layouts.full, 8, False),
+        (layouts.full, 8, True),
+        (layouts.full, 1, True),
+    ]:
+        compare_steps(layers, num_running, stored=stored)
+
+
+@dataclass
+class Outcome:
+    tokens_per_second: float
+    waits: list
+    """Seconds from arrival to the first step that computes any of the request."""
+    preemptions: int
+    decisions: dict
+
+
+def run_agents(admission, layers, seed):
+    """48 agents of mixed sizes each take four turns, in a pool that holds about a fifth of them."""
+    chance = random.Random(seed)
+    setup = Setup(
+        blocks=4000,
+        layers=layers,
+        settings={"admission": admission},
+        asynchronous=True,
+        tags=False,
+        max_tokens=2**17,
+        scheduler={"max_num_batched_tokens": 8192},
+    )
+    sizes = chance.choices([500, 2000, 8000, 32_000], [4, 3, 2, 1], k=48)
+    turns = {
+        agent: [
+            (chance.randint(50, 400), chance.randint(20, 150), chance.expovariate(1 / 2))
+            for _ in range(4)
+        ]
+        for agent in range(len(sizes))
+    }
+    arrivals = sorted(
+        (chance.random() * 5, i, tokens(n, f"{seed} {i}")) for i, n in enumerate(sizes)
+    )
+    live, arrived_at, waits, reply_tokens, preemptions = {}, {}, [], 0, 0
+    with closing(Engine(setup, World())) as engine:
+        while arrivals or live:
+            while arrivals and arrivals[0][0] <= engine.clock.now:
+                at, agent, history = heapq.heappop(arrivals)
+                new_tokens, reply, gap = turns[agent].pop()
+                name = f"{agent} {len(turns[agent])}"
+                request = engine.submit(name, history + tokens(new_tokens, name), reply)
+                live[request], arrived_at[name] = (agent, gap), at
+            now = engine.clock.now
+            require(now < 3600, f"admission: {admission} deadlocked with seed {seed}")
+            for name in engine.step().num_scheduled_tokens.keys() & arrived_at:
+                waits.append(now - arrived_at.pop(name))
+            for request in [request for request in live if request.is_finished()]:
+                require(request.num_output_tokens == request.max_tokens, "a request failed")
+                agent, gap = live.pop(request)
+                reply_tokens += request.max_tokens
+                preemptions += request.num_preemptions
+                if turns[agent]:
+                    heapq.heappush(arrivals, (now + gap, agent, list(request.all_token_ids)))
+        status = engine.status
+        require(status["enabled"] and status["restores"], "nothing was restored")
+        return Outcome(reply_tokens / engine.clock.now, waits, preemptions, status["decisions"])
+
+
+def throughput(seeds=range(3)):
+    print(f"Mixed request sizes, simulated, over {len(seeds)} seeds. Waits are in seconds.")
+    names = ("tok/s", "over off", "lowest", "median", "p99", "worst", "preempted")
+    print(f"{'layout':10}{'admission':>10}" + "".join(f"{name:>10}" for name in names))
+    for layers in (layouts.full, layouts.window, layouts.recurrent):
+        runs = {mode: [run_agents(mode, layers, s) for s in seeds] for mode in ("off", "on")}
+        for mechanism in ("wait", "backfill"):
+            require(all(run.decisions[mechanism] for run in runs["on"]), f"no {mechanism} happened")
+        for mode, outcomes in runs.items():
+            pairs = zip(outcomes, runs["off"], strict=True)
+            ratios = [run.tokens_per_second / off.tokens_per_second for run, off in pairs]
+            waits = sorted(wait for run in outcomes for wait in run.waits)
+            figures = (
+                statistics.mean(run.tokens_per_second for run in outcomes),
+                *(statistics.mean(ratios), min(ratios)),
+                *(statistics.median(waits), waits[len(waits) * 99 // 100], waits[-1]),
+            )
+            row = "".join(f"{figure:10.2f}" for figure in figures)
+            preemptions = sum(run.preemptions for run in outcomes)
+            print(f"{layers.__name__:10}{mode:>10}{row}{preemptions:10}", flush=True)
+
+
+def main():
+    benchmarks = {"step-cost": step_cost, "throughput": throughput}
+    parser = argparse.ArgumentParser(prog="python -m sim.bench", description=__doc__)
+    parser.add_argument("benchmark", choices=benchmarks)
+    logging.disable(logging.WARNING)
+    try:
+        benchmarks[parser.parse_args().benchmark]()
+    except InvalidError as error:
+        return f"INVALID: {error}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
