@@ -13,9 +13,12 @@ INSTALLED = .venv/.installed-$(ENGINE)
 # The official wheel of the newest release. Its scheduler runs without a GPU.
 NEWEST = 0.35.0
 NEWEST_VLLM = .tools/vllm-$(NEWEST)
+ON_NEWEST = PYTHONPATH=$(CURDIR)/$(NEWEST_VLLM) VLLM_TARGET_DEVICE=cpu
+SIMULATE = OMP_NUM_THREADS=1 .venv/bin/python -m sim
+SEEDS ?= 10000
 FAST_TESTS = OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 tests
 
-.PHONY: env demo test lint compare
+.PHONY: env demo test lint compare simulate admission-bench
 
 env: $(INSTALLED)
 
@@ -38,7 +41,9 @@ demo: env
 
 test: env $(NEWEST_VLLM)/.installed
 	$(FAST_TESTS)
-	PYTHONPATH=$(CURDIR)/$(NEWEST_VLLM) VLLM_TARGET_DEVICE=cpu $(FAST_TESTS)
+	$(ON_NEWEST) $(FAST_TESTS)
+	$(SIMULATE) --seeds 260
+	$(ON_NEWEST) $(SIMULATE) --seeds 130 --first 260
 	.venv/bin/pytest e2e
 
 lint: env
@@ -48,3 +53,10 @@ lint: env
 
 compare: env
 	.venv/bin/python -m e2e.compare
+
+simulate: env
+	$(SIMULATE) --seeds $(SEEDS) --admission on off
+
+admission-bench: env
+	$(SIMULATE).bench step-cost
+	$(SIMULATE).bench throughput

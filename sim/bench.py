@@ -29,11 +29,19 @@ def require(condition, text):
         raise InvalidError(text)
 
 
-def queued_engine(settings, layers, num_running, num_waiters, *, stored):
+@dataclass(frozen=True)
+class Queue:
+    num_running: int
+    shared_tokens: int
+    """Of a system prompt that the running requests and the waiters start with."""
+    stored: bool
+    """The waiters have checkpoints."""
+
+
+def queued_engine(settings, num_waiters, queue):
     """Some requests decode, and each waiter is too large for the rest of the pool."""
     setup = Setup(
-        blocks=WAITER_TOKENS // 16 + 1300 + 300 * num_running,
-        layers=layers,
+        blocks=WAITER_TOKENS // 16 + 300 * queue.num_running,
         settings=settings,
         max_tokens=2**17,
         store_pages=2**22,
@@ -42,16 +50,17 @@ def queued_engine(settings, layers, num_running, num_waiters, *, stored):
     )
     engine = Engine(setup, World())
     prefix = tokens(WAITER_TOKENS - 1000)
-    if stored and settings is not None:
+    if queue.stored and settings is not None:
         engine.submit("earlier turn", prefix, 1)
         engine.drain()
         require(engine.scheduler.reset_prefix_cache(), "the GPU cache wasn't emptied")
-    for index in range(num_running):
-        engine.submit(f"running {index}", tokens(1000, index + 1), 10_000)
-    engine.pool.get_new_blocks(1500)  # as longer running requests would hold
+    for index in range(queue.num_running):
+        prompt = prefix[: queue.shared_tokens] + tokens(500, index + 1)
+        engine.submit(f"running {index}", prompt, 10_000)
     for _ in range(20):
         engine.step()
-    engine.pool.get_new_blocks(max(engine.pool.get_num_free_blocks() - 6000, 0))
+    # As longer running requests would hold.
+    engine.pool.get_new_blocks(max(engine.pool.get_num_free_blocks() - 5000, 0))
     for index in range(num_waiters):
         engine.submit(f"waiter {index}", prefix + tokens(1000, -index - 1), 100)
     for _ in range(50):
@@ -75,52 +84,51 @@ def timed_steps(engine, count, *, before=lambda: None):
     return seconds / count
 
 
-def compare_steps(layers, num_running, *, stored):
-    arms = {"stock": (None, 256), "256": ({}, 256), "26": ({}, 26), "260": ({}, 260)}
+def compare_steps(queue, *, scaling):
+    """Returns our step's cost over stock vLLM's, and the worst cost of ten times the waiters."""
+    # Behind a first waiter that doesn't fit, vLLM's cost is the same for any number of them.
+    arms = {"stock": (None, 256), "idle": ({}, 2), "ours": ({}, 256)}
+    arms |= {"tenth": ({}, 26)} if scaling else {}
     with ExitStack() as stack:
         engines = {
-            name: stack.enter_context(
-                closing(queued_engine(settings, layers, num_running, count, stored=stored))
-            )
-            for name, (settings, count) in arms.items()
+            name: stack.enter_context(closing(queued_engine(*arm, queue)))
+            for name, arm in arms.items()
         }
+        engines["idle"].connector._turn_off(InvalidError("to measure vLLM's own connector calls"))
         gc.collect()
         gc.freeze()
-        totals, walks = dict.fromkeys(engines, 0.0), {"26": [], "260": []}
+        steps, walks = dict.fromkeys(engines, 0.0), {"ours": [], "tenth": []}
         for _ in range(ROUNDS):
             for name, engine in engines.items():
-                totals[name] += timed_steps(engine, STEPS_IN_A_ROUND) / ROUNDS
-            for name, times in walks.items():
-                times.append(timed_steps(engines[name], 2, before=engines[name].side.line.unsettle))
+                steps[name] += timed_steps(engine, STEPS_IN_A_ROUND) / ROUNDS
+                if name in walks:
+                    walks[name].append(timed_steps(engine, 1, before=engine.side.line.unsettle))
+        gc.unfreeze()
         for name, engine in engines.items():
             counts = engine.scheduler.get_request_counts()
-            require(counts == (num_running, arms[name][1]), f"{name} has {counts} requests")
-        status = engines["256"].status
+            require(counts == (queue.num_running, arms[name][1]), f"{name} has {counts} requests")
+        status = engines["ours"].status
         require(status["decisions"]["wait"] == 256, "not every waiter was held by the ledger")
-        require(bool(status["relookups"]) == stored, "the waiters' checkpoints are not as claimed")
-        gc.unfreeze()
-    few, many = (statistics.median(times) for times in walks.values())
-    print(
-        f"{layers.__name__:8}{num_running:8}{'restores' if stored else 'cold':>10}"
-        f"{totals['stock'] * 1e6:10.0f}{totals['256'] / totals['stock']:12.2f}"
-        f"{totals['260'] / totals['26']:10.2f}{many * 1e3:10.1f}{many / few:10.1f}",
-        flush=True,
-    )
+        require(bool(status["relookups"]) == queue.stored, "the checkpoints are not as claimed")
+    stock, walk = steps["stock"], statistics.median(walks["ours"])
+    print(f"{queue}: stock takes {stock * 1e6:.0f} us. Over that, ", end="")
+    print(f"an idle connector {steps['idle'] / stock:.2f}, kvresume {steps['ours'] / stock:.2f}")
+    print(f"  a step that goes through the queue: {walk / stock:.1f}")
+    growth = [0]
+    if scaling:
+        growth = [steps["ours"] / steps["tenth"], walk / statistics.median(walks["tenth"])]
+        print("  256 waiters over 26: {:.2f}, and going through the queue {:.1f}".format(*growth))
+    return steps["ours"] / stock, max(growth)
 
 
 def step_cost():
-    print("A step with 256 waiters of 100k tokens, none of which fits. 10x is 260 over 26 waiters.")
-    print("A walk is a step after an event, in which vLLM goes through the whole queue.")
-    names = ("stock us", "over stock", "10x", "walk ms", "walk 10x")
-    print(
-        f"{'layout':8}{'running':>8}{'waiters':>10}{'{:>10}{:>12}{:>10}{:>10}{:>10}'.format(*names)}"
-    )
-    for layers, num_running, stored in [
-        (layouts.full, 8, False),
-        (layouts.full, 8, True),
-        (layouts.full, 1, True),
-    ]:
-        compare_steps(layers, num_running, stored=stored)
+    print("A scheduler step with 256 waiters of 100k tokens, none of which fits")
+    queues = [Queue(16, 0, False), Queue(16, 0, True), Queue(16, 10_000, True), Queue(1, 0, False)]
+    ratios, growths = zip(*(compare_steps(q, scaling=q is queues[1]) for q in queues), strict=True)
+    targets = {
+        f"at most 1.2 times stock, {q}": r <= 1.2 for q, r in zip(queues, ratios, strict=True)
+    }
+    return targets | {"ten times the waiters cost at most ten times as much": max(growths) <= 10}
 
 
 @dataclass
@@ -184,7 +192,9 @@ def throughput(seeds=range(3)):
     print(f"Mixed request sizes, simulated, over {len(seeds)} seeds. Waits are in seconds.")
     names = ("tok/s", "over off", "lowest", "median", "p99", "worst", "preempted")
     print(f"{'layout':10}{'admission':>10}" + "".join(f"{name:>10}" for name in names))
+    targets = {}
     for layers in (layouts.full, layouts.window, layouts.recurrent):
+        medians = {}
         runs = {mode: [run_agents(mode, layers, s) for s in seeds] for mode in ("off", "on")}
         for mechanism in ("wait", "backfill"):
             require(all(run.decisions[mechanism] for run in runs["on"]), f"no {mechanism} happened")
@@ -192,25 +202,32 @@ def throughput(seeds=range(3)):
             pairs = zip(outcomes, runs["off"], strict=True)
             ratios = [run.tokens_per_second / off.tokens_per_second for run, off in pairs]
             waits = sorted(wait for run in outcomes for wait in run.waits)
+            medians[mode] = statistics.median(waits)
             figures = (
                 statistics.mean(run.tokens_per_second for run in outcomes),
                 *(statistics.mean(ratios), min(ratios)),
-                *(statistics.median(waits), waits[len(waits) * 99 // 100], waits[-1]),
+                *(medians[mode], waits[len(waits) * 99 // 100], waits[-1]),
             )
             row = "".join(f"{figure:10.2f}" for figure in figures)
             preemptions = sum(run.preemptions for run in outcomes)
             print(f"{layers.__name__:10}{mode:>10}{row}{preemptions:10}", flush=True)
+        targets[f"no lower throughput, {layers.__name__}"] = statistics.mean(ratios) >= 1
+        targets[f"a shorter median wait, {layers.__name__}"] = medians["on"] < medians["off"]
+    return targets
 
 
 def main():
     benchmarks = {"step-cost": step_cost, "throughput": throughput}
     parser = argparse.ArgumentParser(prog="python -m sim.bench", description=__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
-    logging.disable(logging.WARNING)
+    logging.disable()
     try:
-        benchmarks[parser.parse_args().benchmark]()
+        targets = benchmarks[parser.parse_args().benchmark]()
     except InvalidError as error:
         return f"INVALID: {error}"
+    for target, met in targets.items():
+        print(f"{'met' if met else 'MISSED':8}{target}")
+    return 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The invariants of docs/design.md, checked from outside after each step."""
+"""The invariants that docs/simulation.md lists, checked from outside after each step."""
 
 from collections import Counter
 
@@ -19,6 +19,8 @@ _EXCUSES = {
     Reason.DAMAGED_PAGE: {"evictions", "damage"},
     Reason.LOAD_FAILED: {"failed ranks"},
     Reason.CACHE_RESET: {"resets"},
+    Reason.LARGER_THAN_POOL: set(),
+    Reason.ENGINE_DECLINED: set(),
 }
 
 
@@ -40,6 +42,7 @@ class Checks:
         self._waiting_since = {}
         self._fitting, self._fit_for = [], Counter()
         self._refused = None
+        self._watch(side.line, "hold", self._held)
         self._watch(engine.manager, "allocate_slots", self._allocated)
         self._watch(engine.scheduler, "_preempt_request", self._preempted)
         self._watch(engine.connector, "update_state_after_alloc", self._got_blocks)
@@ -54,9 +57,6 @@ class Checks:
         self._check_references()
         self._check_windows()
         self._check_room_is_used(step)
-        for request_id, restore in self._side.restores._restores.items():
-            if restore.wait:
-                self._waiting_since.setdefault(request_id, restore.wait.since)
         now = self._engine.clock.now
         if step.num_scheduled_tokens or not self._scheduler.has_unfinished_requests():
             self._moved_at = now
@@ -96,6 +96,10 @@ class Checks:
         method = getattr(owner, name)
         setattr(owner, name, lambda *args, **options: watcher(method, *args, **options))
 
+    def _held(self, hold, restore, *arguments):
+        self._waiting_since.setdefault(restore.request_id, self._engine.clock.now)
+        hold(restore, *arguments)
+
     def _allocated(self, allocate, request, *arguments, **options):
         blocks = allocate(request, *arguments, **options)
         self._refused = request if blocks is None else None
@@ -116,7 +120,8 @@ class Checks:
     def _got_blocks(self, update, request, blocks, external_tokens):
         request_id, now = request.request_id, self._engine.clock.now
         restores = self._side.restores._restores
-        if restores[request_id].state not in HOLDING and not restores[request_id].ends_pass:
+        restore = restores[request_id]
+        if restore.state not in HOLDING and not (restore.ends_pass or restore.had_blocks):
             own = min(self._waiting_since.get(request_id, now), now - self._max_wait)
             for other_id, since in self._waiting_since.items():
                 other = restores.get(other_id)

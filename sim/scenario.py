@@ -9,8 +9,10 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from unittest import mock
 
+from vllm.config import SchedulerConfig
 from vllm.v1.request import RequestStatus
 
+from kvresume.bridge import restores
 from kvresume.bridge.layout import blocks_for
 from kvresume.connectors.vllm import compat, ledger
 from sim.checks import Checks
@@ -65,6 +67,9 @@ def choose_setup(seed, chance, admission):
             "watermark": chance.choice([0, 0, 0, 0.05]),
         },
     )
+    load_limit = chance.choice([None, None, None, 1, 2])
+    if "max_num_inflight_kv_loads" in SchedulerConfig.__dataclass_fields__:  # from vLLM 0.35
+        setup.scheduler["max_num_inflight_kv_loads"] = load_limit
     return replace(setup, blocks=int(_smallest_pool(setup) * chance.choice([1, 1, 1.2, 1.5, 2.5])))
 
 
@@ -114,6 +119,7 @@ class Scenario:
         self.faults = {fault for fault in FAULTS if chance.random() < share}
         # Replies are short here, and must often outgrow their allowance to be preempted.
         self._reply_tokens = chance.choice([0, 0, 8, ledger.REPLY_TOKENS])
+        self._max_copies = chance.choice([1, restores.MAX_COPIES, restores.MAX_COPIES])
         self._chance = random.Random(chance.random())
         self._world = FaultyWorld(self._chance, self.faults)
         self._system_prompt = _tokens(chance, chance.choice([0, 0, 40, 70]))
@@ -128,7 +134,8 @@ class Scenario:
     def run(self):
         trace, violation = 0, None
         allowance = mock.patch.object(ledger, "REPLY_TOKENS", self._reply_tokens)
-        with allowance, closing(Engine(self.setup, self._world)) as engine:
+        copies = mock.patch.object(restores, "MAX_COPIES", self._max_copies)
+        with allowance, copies, closing(Engine(self.setup, self._world)) as engine:
             self._engine, checks = engine, Checks(engine, self.faults)
             self._break_the_directory()
             try:
@@ -212,10 +219,10 @@ class Scenario:
 
     def _abort_one(self):
         """Each state is as likely as another, however briefly it lasts."""
-        restores, by_state = self._engine.side.restores._restores, {}
+        queued, by_state = self._engine.side.restores._restores, {}
         for request in self._live:
             if not request.is_finished():
-                restore = restores.get(request.request_id)
+                restore = queued.get(request.request_id)
                 by_state.setdefault(restore.state if restore else "running", []).append(request)
         if by_state:
             state = self._chance.choice(list(by_state))

@@ -481,5 +481,5 @@ def test_manifest_is_parsed_once_for_each_answer(start, monkeypatch):
     make_room()
     engine.drain()
     assert engine.status["relookups"] == 1
-    assert len(parsed) == 4
+    assert len(parsed) == 2  # the answer was the same
     assert engine.cached(request) == STORED

@@ -11,6 +11,7 @@ from tests.rig import layouts
 from tests.rig.config import BLOCK
 from tests.rig.engine import tokens
 from tests.test_admission import STORED, pytestmark, selected, state, waiter  # noqa: F401
+from tests.test_wrong_output import adapter
 
 both_schedulers = pytest.mark.parametrize("asynchronous", [False, True])
 
@@ -46,15 +47,14 @@ class TestStallsAndLeaks:
         assert engine.cached(loaded) == STORED
         assert urgent.num_output_tokens == 4
 
-    def test_prompt_that_fits_an_empty_pool_only_without_its_restore(self, start):
-        """vLLM counts the GPU's older state as taken, beside the one that is loaded."""
-        engine = start(layers=layouts.only_recurrent, blocks=2)
-        prompt = tokens(100)
-        engine.turn(prompt[:70], reply=1)
-        with mock.patch.object(engine.side.ledger, "_pool_blocks", 1):
-            request = engine.turn(prompt)
-        assert engine.status["recomputed"]["larger_than_pool"] > 0
-        assert request.num_preemptions == 0
+    @pytest.mark.parametrize(("length", "restored"), [(16 * BLOCK - 2, 200), (16 * BLOCK, 0)])
+    def test_prompt_that_fills_the_pool(self, start, length, restored):
+        """For a load vLLM wants blocks for a step of drafts besides, and would wait for ever."""
+        engine = start(drafts=2, max_model_len=512)
+        engine.stored_turn(tokens(200), reply=1)
+        request = engine.turn(tokens(length), reply=1)
+        assert engine.restored[request.request_id] == restored
+        assert engine.status["recomputed"]["larger_than_pool"] == 200 - restored
 
     @pytest.mark.parametrize("policy", ["fcfs", "priority"])
     @pytest.mark.parametrize("huge", ["cold", "restored"])
@@ -81,7 +81,7 @@ class TestStallsAndLeaks:
         engine = start({"store_size": "1MiB", "max_wait": 10**6})
         request, make_room = waiter(engine)
         for seed in range(1, 36):
-            engine.step(seconds=300)  # the lifetime of LMCache's read locks
+            engine.step(seconds=300)
             engine.turn(tokens(40, seed))
         make_room()
         engine.drain()
@@ -214,6 +214,25 @@ class TestPromisesAreKept:
         engine.drain()
         assert prompt.num_preemptions == reply.num_preemptions == 0
         assert decisions(engine)["stall"] > 0
+
+
+def test_stall_lets_no_second_adapter_in(start, tmp_path, monkeypatch):
+    """vLLM 0.32 counts only the adapters of the requests that it ran in this pass."""
+    monkeypatch.setattr(ledger, "REPLY_TOKENS", 0)
+    adapters = [adapter(tmp_path / str(number), b"%d" % number, number) for number in (1, 2)]
+    engine = start(blocks=10, enable_lora=True, max_loras=1)
+    prompt = engine.stored_turn(tokens(40), **adapters[0])
+    load_gate = engine.gate(engine.transfers().loader._lane, "load")
+    save_gate = engine.gate(engine.transfers().saver._lane, "save")
+    loaded = engine.add(prompt[:-3], **adapters[0])
+    engine.add(tokens(6 * BLOCK, seed=1), reply=1)
+    growing = engine.add(tokens(BLOCK - 6, seed=2), reply=12, **adapters[1])
+    engine.step(2)
+    load_gate.open()
+    engine.step(12)
+    assert (growing.num_output_tokens, state(engine, loaded)) == (7, State.READY)
+    save_gate.open()
+    engine.drain()
 
 
 def test_load_leaves_running_replies_their_next_blocks(start):

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from kvresume.bridge import restores
+from kvresume.bridge.layout import blocks_for
 from kvresume.bridge.line import Line
 from kvresume.bridge.saves import Saves
 from kvresume.connectors.vllm.gate import Gate
@@ -15,6 +16,7 @@ from sim import __main__ as command
 from sim.engine import Engine, Setup, World
 from sim.scenario import Scenario
 from tests.rig import layouts
+from tests.rig.config import BLOCK
 from tests.rig.engine import tokens
 
 
@@ -106,26 +108,30 @@ def test_failure_prints_its_seed(monkeypatch, capsys):
 @pytest.mark.parametrize("layers", [layouts.full, layouts.window, layouts.recurrent])
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_long_prompts_in_a_pool_that_barely_admits_them(layers, count):
-    """Cold, and then restored. With one block fewer they would not all be admitted at once."""
-    length, reply, chunk = 120_000 // count, 4, 8192
+    """Cold, and then restored."""
+    length, reply, chunk, steps = 120_000 // count, 4, 8192, 1 + (count == 2)
+    recycled_blocks = {
+        layouts.full: 0,
+        layouts.window: 2 * (blocks_for(layouts.WINDOW - 1 + steps * chunk, BLOCK) + 1),
+        layouts.recurrent: 2 * (1 + steps),
+    }
     setup = Setup(
-        blocks=2**14,
+        blocks=count * (blocks_for(length + reply - 1, BLOCK) + recycled_blocks[layers]),
         layers=layers,
-        asynchronous=count == 2,
+        asynchronous=steps == 2,
         max_tokens=2**17,
         store_pages=2**16,
         scheduler={"max_num_batched_tokens": chunk},
     )
     prompts = [tokens(length, seed) for seed in range(count)]
     with closing(Engine(setup, World())) as engine:
-        request = engine.submit("measure", prompts[0], reply)
-        needed = engine.side.ledger._measure(request.request_id, 0).needed_blocks
-    with closing(Engine(dataclasses.replace(setup, blocks=needed * count), World())) as engine:
         for turn in ("cold", "restored"):
             requests = [engine.submit(f"{turn} {i}", p, reply) for i, p in enumerate(prompts)]
             engine.drain()
             assert [(r.num_output_tokens, r.num_preemptions) for r in requests] == [(4, 0)] * count
             assert engine.scheduler.reset_prefix_cache()
-        assert all(engine.restored[r.request_id] >= length - 16 for r in requests)
+        assert all(engine.restored[r.request_id] >= length - BLOCK for r in requests)
+        # A state that is being saved takes a block for a moment.
+        assert engine.status["waits"] <= (layers is layouts.recurrent)
         assert engine.status["engine_refusals"] == 0
         engine.check_side_is_empty()

@@ -10,7 +10,7 @@ from kvresume.bridge.states import HOLDING, Cause, Restore, State
 from kvresume.bridge.waits import Waits
 
 
-@dataclass
+@dataclass(slots=True)
 class _Pass:
     """What the requests polled so far mean for those behind them."""
 
@@ -148,9 +148,8 @@ class Line:
         first = state.overdue[0] if state.overdue else None
         state.overdue_was_polled |= first is restore
         # Holding a request that ends the pass would keep the engine from reaching the overdue one.
-        if first is restore or (restore.ends_pass and not state.overdue_was_polled):
-            return None
-        return first
+        hides_it = restore.ends_pass and not state.overdue_was_polled
+        return None if first is restore or hides_it or restore.had_blocks else first
 
     def _served(self, restore: Restore) -> None:
         self.unsettle()

@@ -61,10 +61,12 @@ class Lookups:
         restore.awaited_saves = self._saves.leading_to(restore.prompt)
         self._look_up_after_saves(restore, now)
 
-    def tick(self, now: float) -> None:
-        """Its cost is that of the timers that are due."""
+    def follow_saves(self, now: float) -> None:
         for restore in list(self._behind_saves):
             self._look_up_after_saves(restore, now)
+
+    def tick(self, now: float) -> None:
+        """Its cost is that of the timers that are due."""
         while self._askers:
             restore = next(iter(self._askers.values()))
             if restore.question and now < restore.question.deadline:
@@ -169,7 +171,7 @@ class Lookups:
         self._counters.lookups += 1
         ticket = self._ask(restore, now)
         self._outbox.directory.append(
-            Lookup(restore.holder, ticket, restore.prompt, restore.max_tokens)
+            Lookup(restore.holder, ticket, restore.prompt, restore.max_tokens, restore.checkpoint)
         )
 
     def _ask(self, restore: Restore, now: float) -> int:

@@ -17,6 +17,8 @@ class Lookup:
     ticket: int
     prompt: Prompt
     max_tokens: int
+    known: Checkpoint | None = None
+    """The last answer, which needn't be read again if it is still the best."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ from kvresume.bridge.states import HOLDING, Cause, Restore, State
 from kvresume.bridge.waits import describe
 
 MAX_COPIES = 16
+TICK_SECONDS = 0.25
+"""How late a timer may be. Looking at them in every step would be much of a quiet step's cost."""
 
 
 class Restores:
@@ -36,10 +38,12 @@ class Restores:
         self._counters = counters
         self._holders = itertools.count()
         self._restores: dict[str, Restore] = {}
+        self.request_ids = self._restores.keys()
         self._copies: dict[str, Restore] = {}  # a cancelled request stays until its copy ends
         self._holding: dict[str, Restore] = {}
-        self._offers: dict[str, Restore] = {}
-        """Those that the engine was told to go ahead with in this pass, and gave no blocks."""
+        self._ticked_at = 0.0
+        self._offer: Restore | None = None
+        """The engine was told to go ahead with it, and has not given it blocks."""
         self._head: Restore | None = None
         """The last one polled, if the engine ends its pass there."""
 
@@ -85,16 +89,23 @@ class Restores:
         restore = self._restores[request_id]
         if restore.state in HOLDING:
             return None
+        self.withdraw_offer(now)
         restore.local_tokens = local_tokens
         may_go = self._may_go(restore, now)
         self._head = restore if may_go or restore.ends_pass else None
         if not may_go:
             return None
-        self._offers[request_id], restore.offered_tokens = restore, restore.missing_tokens
+        self._offer, restore.offered_tokens = restore, restore.missing_tokens
         return restore.offered_tokens
 
     def is_offered(self, request_id: str) -> bool:
-        return request_id in self._offers
+        return self._offer is not None and self._offer.request_id == request_id
+
+    def withdraw_offer(self, now: float) -> None:
+        """The engine has moved on, so what it didn't take mustn't be kept from others."""
+        restore, self._offer = self._offer, None
+        if restore and restore.state is State.RESERVED:
+            self._unreserve(restore, now)
 
     def shared_tokens(self, request_id: str) -> int:
         return self._restores[request_id].shared_tokens
@@ -146,6 +157,7 @@ class Restores:
             # Without a reservation, the engine may never find blocks for a second load.
             restore.max_tokens = max(shorter_tokens, 0) if damaged and self.line.enforces else 0
             restore.restored_tokens, restore.loads = 0, []
+            restore.had_blocks = True
             del self._holding[restore.request_id]
             self._release_blocks(restore)
             self._lookups.fall_back(restore, reason, now)
@@ -170,8 +182,11 @@ class Restores:
 
     def tick(self, now: float) -> None:
         """Run the timers. The engine doesn't poll at all while its run slots are full."""
-        self._lookups.tick(now)
-        self.line.remind(now)
+        self._lookups.follow_saves(now)
+        if now - self._ticked_at >= TICK_SECONDS:
+            self._ticked_at = now
+            self._lookups.tick(now)
+            self.line.remind(now)
 
     def end_pass(self, now: float) -> bool:
         """Returns whether some request is held up for lack of blocks."""
@@ -179,9 +194,7 @@ class Restores:
         capacity = line.measure(head) if head and line.enforces else None
         # The engine ends its pass at a request that doesn't fit, and polls none behind it.
         blocked = head is not None and not (capacity and capacity.granted)
-        for restore in self._offers.values():
-            if restore.state is State.RESERVED:
-                self._unreserve(restore, now)
+        self.withdraw_offer(now)
         if head and blocked:
             self._note_blocked_by(head, now)
         for restore in self._holding.values():
@@ -189,7 +202,6 @@ class Restores:
                 blocked = True
             elif restore.state is State.READY:
                 self._check_ready(restore, now)
-        self._offers.clear()
         self._head = None
         return line.end_pass(len(self._restores) - len(self._holding)) or blocked
 
@@ -258,8 +270,7 @@ class Restores:
         restore.move(State.RESERVED)
 
     def _got_blocks(self, restore: Restore) -> None:
-        self._offers.pop(restore.request_id, None)
-        self._head = None
+        self._offer = self._head = None
         self.line.got_blocks(restore)
 
     def _note_blocked_by(self, head: Restore, now: float) -> None:
@@ -286,7 +297,10 @@ class Restores:
 
     def _unreserve(self, restore: Restore, now: float) -> None:
         self._release_blocks(restore)
-        self.line.refuse(restore, None, now)
+        if self.line.enforces:  # it had room
+            self.line.hold(restore, Cause.COPIES, "the engine is starting no more for now", now)
+        else:
+            self.line.refuse(restore, None, now)
 
     def _release_blocks(self, restore: Restore) -> None:
         restore.offered_tokens = 0

@@ -96,6 +96,9 @@ class Restore:
     lost_room: bool = False
     """It had room and lost it while it was being confirmed, which is not to happen twice."""
 
+    had_blocks: bool = False
+    """Its load failed. The engine may go on counting that load against a limit until it runs."""
+
     local_tokens: int = 0
     wait: Wait | None = None
     counted: set[Mechanism] = field(default_factory=set)

@@ -119,7 +119,11 @@ class DirectoryService:
             if prefixes := await self._call(self._prefixes_of, question.prompt):
                 self._leased.add(question.holder)
                 checkpoint, shared_tokens = await self._call(
-                    self._directory.lookup, question.holder, prefixes, question.max_tokens
+                    self._directory.lookup,
+                    question.holder,
+                    prefixes,
+                    question.max_tokens,
+                    question.known,
                 )
             self._reply(Answered(question.ticket, checkpoint, shared_tokens))
         except Exception:

@@ -89,7 +89,7 @@ class SqliteDirectory:
         self.used_bytes = 0
 
     def lookup(
-        self, holder: int, prefixes: Prefixes, max_tokens: int
+        self, holder: int, prefixes: Prefixes, max_tokens: int, known: Checkpoint | None = None
     ) -> tuple[Checkpoint | None, int]:
         """The longest checkpoint, and how far the prompt follows a stored one."""
         # Without states, a checkpoint of the whole prompt serves for all but its last token.
@@ -106,10 +106,14 @@ class SqliteDirectory:
                     "INSERT OR IGNORE INTO leases VALUES (?, ?, ?)",
                     (self._owner, holder, match.number),
                 )
-                rows = self._chain(match.number)
+                found = self._row(match.number)[0], min(match.num_tokens, max_tokens)
+                is_known = known is not None and found == (known.id, known.num_tokens)
+                rows = [] if is_known else self._chain(match.number)
             tried.add(match)
             self._holders.add(holder)
             self._released.discard(holder)  # its earlier leases now end with this one
+            if is_known:
+                return known, search.shared_tokens
             if chain := self._parse(rows, match.num_tokens, prefixes):
                 checkpoint = Checkpoint(chain, min(match.num_tokens, max_tokens))
                 if checkpoint.is_whole(self._layout):

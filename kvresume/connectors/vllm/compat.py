@@ -214,7 +214,8 @@ def _recurrent_group(vllm_config: Any, size: int, fields: Any) -> Group:
     if mode == "align" or getattr(fields, "enable_prefix_caching", False):
         # The state moves to a new block as the tokens do, and the old one is held meanwhile.
         each_step = 1 + getattr(fields, "num_prefill_checkpoint_blocks", 0)
-        most = 1 + drafts + steps_in_flight(vllm_config) * each_step
+        most = 1 + getattr(vllm_config, "max_concurrent_batches", 1) * each_step
+        most += drafts + bool(drafts)  # from 0.35 such a reply also keeps its last edge's state
         return Group(Kind.RECURRENT, size, max_blocks=most, draft_blocks=drafts)
     if mode not in ("none", None) or size < vllm_config.model_config.max_model_len:
         raise UnknownGroupError(f"recurrent in cache mode {mode!r} with blocks of {size} tokens")
@@ -247,11 +248,6 @@ def draft_tokens(vllm_config: Any) -> int:
     """How far past a prompt's end its last step may need blocks."""
     names = ("num_speculative_tokens", "num_lookahead_tokens")
     return sum(getattr(vllm_config, name, 0) for name in names)
-
-
-def steps_in_flight(vllm_config: Any) -> int:
-    """How many steps can be scheduled before the first of them has ended, that one included."""
-    return int(getattr(vllm_config, "max_concurrent_batches", 1))
 
 
 def data_parallel_index(vllm_config: Any) -> int:

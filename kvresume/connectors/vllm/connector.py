@@ -237,7 +237,10 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
         text = "checkpoints are off until the next start, after an internal error"
         logger.error(text, exc_info=error)
         assert self.scheduler_side
-        self.scheduler_side.step_aside()
+        try:
+            self.scheduler_side.step_aside()
+        except Exception:
+            logger.exception("some GPU blocks may stay pinned")
 
     # The workers' calls.
 

@@ -14,8 +14,10 @@ from kvresume.bridge.restores import Restores
 from kvresume.connectors.vllm import compat
 from kvresume.connectors.vllm.ledger import Ledger
 
-RECOUNT_PASSES = 8
+RECOUNT_PASSES = 16
 """A promise can shrink with no event and no block freed, as a reply in a window nears its end."""
+MAX_IDLE_STALLS = 64
+"""Passes in which nothing runs. Steps in flight may free blocks, and vLLM may be pacing prompts."""
 
 
 class Verdict(Enum):
@@ -33,7 +35,6 @@ class Gate:
         restores: Restores,
         counters: Counters,
         *,
-        steps_in_flight: int,
         clock: Callable[[], float],
         failed: Callable[[Exception], None],
     ) -> None:
@@ -42,16 +43,17 @@ class Gate:
         self._pool = manager.block_pool
         self._ledger = ledger
         self._restores = restores
+        # Views, as every running request is tested against them in every step.
+        self._queued, self._prefilling = restores.request_ids, ledger.prefilling.keys()
         self._counters = counters
-        self._steps_in_flight = steps_in_flight
         self._clock = clock
         self._failed = failed
         self._verdict: tuple[Any, Verdict] | None = None
         self._stopped_passes = 0
         self._pool_free_blocks = self._ledger_free_blocks = 0
         """As of when the queue was last gone through."""
-        self._idle_passes = steps_in_flight
-        self._prompt_is_short = False
+        self._idle_passes = 0
+        self._prompt_is_short = self._is_shut = False
         self._look_up, self._allocate = manager.get_computed_blocks, manager.allocate_slots
         manager.get_computed_blocks, manager.allocate_slots = self._gated_look_up, self._gated_slots
 
@@ -70,15 +72,17 @@ class Gate:
         A prompt's blocks can only have gone to replies that run before it, and come back when
         those end. If nothing else moves, waiting is of no use.
         """
-        stalls = self._prompt_is_short and self._idle_passes < self._steps_in_flight
+        # vLLM 0.32 would admit an adapter too many, as it counts only the requests that it ran.
+        self._is_shut = True
+        stalls = self._prompt_is_short and self._idle_passes < MAX_IDLE_STALLS
         self._counters.decisions[Mechanism.STALL] += stalls
         return stalls
 
     def end_pass(self, step: Any) -> None:
         if self._ledger.prefilling:  # waiters may share its new blocks
             self._restores.line.unsettle()
-        self._idle_passes = 1 if step.num_scheduled_tokens else self._idle_passes + 1
-        self._prompt_is_short = False
+        self._idle_passes = 0 if step.num_scheduled_tokens else self._idle_passes + 1
+        self._prompt_is_short = self._is_shut = False
 
     def _gated_look_up(self, request: Any, *arguments: Any, **options: Any) -> Any:
         try:
@@ -98,28 +102,32 @@ class Gate:
 
     def _quick_verdict(self, request: Any) -> Verdict | None:
         line = self._restores.line
-        if request.request_id not in self._restores:
+        if request.request_id not in self._queued:
             return None
-        if line.repeats_last_pass():
-            if not self._has_gained_room():
-                return Verdict.STOP
-            line.unsettle()
+        if self._is_shut or (line.repeats_last_pass() and not self._has_gained_room()):
+            # With "no hit", vLLM would want the media that a hit covers before it asks for blocks.
+            return Verdict.SKIP if request.has_encoder_inputs else Verdict.STOP
+        now = self._clock()
+        self._restores.withdraw_offer(now)
         self._pool_free_blocks = self._pool.get_num_free_blocks()
         self._ledger_free_blocks = self._ledger.free_blocks()
         may_fit = self._ledger.may_fit(request)
-        held = self._restores.still_waits(request.request_id, self._clock(), may_fit=may_fit)
+        held = self._restores.still_waits(request.request_id, now, may_fit=may_fit)
         return Verdict.SKIP if held else None
 
     def _has_gained_room(self) -> bool:
         self._stopped_passes += 1
-        recount = self._stopped_passes % RECOUNT_PASSES == 0
-        return self._pool.get_num_free_blocks() > self._pool_free_blocks or (
+        recount = self._ledger.recycles and not self._stopped_passes % RECOUNT_PASSES
+        gained: bool = self._pool.get_num_free_blocks() > self._pool_free_blocks or (
             recount and self._ledger.free_blocks() > self._ledger_free_blocks
         )
+        if gained:
+            self._restores.line.unsettle()
+        return gained
 
     def _gated_slots(self, request: Any, *arguments: Any, **options: Any) -> Any:
-        queued = request.request_id in self._restores
-        if not (queued or self._ledger.prefilling):
+        queued = request.request_id in self._queued
+        if not (queued or self._prefilling):
             return self._allocate(request, *arguments, **options)
         try:
             limits = self._limits_of_queued(request) if queued else self._limits_of_running(request)
@@ -131,12 +139,12 @@ class Gate:
         blocks = self._allocate(request, *arguments, **options | limits)
         if queued:
             self._counters.engine_refusals += blocks is None
-        elif blocks is not None:
-            self._idle_passes = 0
         return blocks
 
     def _limits_of_queued(self, request: Any) -> dict[str, Any] | None:
         """What to change in vLLM's own check, so that it is no second limit. None refuses."""
+        if self._is_shut:
+            return None
         if self._restores.is_offered(request.request_id):
             # Its allowance for prompts in flight includes this request if a load of it has failed.
             return {"reserved_blocks": 0} if request.request_id in self._ledger else {}

@@ -31,7 +31,7 @@ class _Holder:
 class Ledger:
     """Counts the free blocks that are promised to the rest of prompts and to replies' next tokens.
 
-    The sum is taken at most once in a pass, and kept up to date as requests are admitted.
+    Each sum is taken at most once in a pass, and kept up to date as requests are admitted.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class Ledger:
         self._pool = manager.block_pool
         self._pool_blocks: int = self._pool.num_gpu_blocks - 1  # one is vLLM's null block
         self._groups = groups
+        self.recycles = any(group.kind is not Kind.FULL for group in groups)
         self._draft_tokens = draft_tokens
         self._request = request
         self._look_up = manager.get_computed_blocks  # before the gate wraps it
@@ -53,6 +54,8 @@ class Ledger:
         self.prefilling: dict[str, _Holder] = {}
         """The running requests that have not been scheduled to the end of their prompt."""
         self._promised_blocks: int | None = None
+        self._prefill_blocks: int | None = None
+        """The part of that which is for running prompts."""
         self._not_yet_ahead: deque[_Holder] | None = None
         self._ahead_blocks = 0
         self._last_hit: tuple[Any, Any] | None = None
@@ -99,9 +102,11 @@ class Ledger:
         holder = _Holder(request, request.num_tokens, place=next(self._places))
         self._enter(holder)
         self.prefilling[request.request_id] = holder
+        if self._prefill_blocks is not None:
+            self._prefill_blocks += self._owed_to_prompt(holder)
 
     def end_pass(self, scheduled_tokens: Mapping[str, int]) -> None:
-        self._promised_blocks = self._not_yet_ahead = self._last_hit = None
+        self._promised_blocks = self._prefill_blocks = self._not_yet_ahead = self._last_hit = None
         for request_id, holder in list(self.prefilling.items()):
             end = holder.request.num_computed_tokens + scheduled_tokens.get(request_id, 0)
             if end >= holder.prompt_tokens:
@@ -187,8 +192,9 @@ class Ledger:
 
     def _measure_rest(self, holder: _Holder) -> Capacity:
         """For the rest of a reserved prompt, which only those that run already come before."""
-        ahead_blocks = sum(map(self._owed_to_prompt, self.prefilling.values()))
-        free_blocks = max(self._pool.get_num_free_blocks() - ahead_blocks, 0)
+        if self._prefill_blocks is None:
+            self._prefill_blocks = sum(map(self._owed_to_prompt, self.prefilling.values()))
+        free_blocks = max(self._pool.get_num_free_blocks() - self._prefill_blocks, 0)
         needed_blocks = self._owed_to_prompt(holder)
         if needed_blocks > free_blocks:  # as ever, the whole pool is enough
             tables = self._manager.get_blocks(holder.request.request_id).blocks

@@ -123,7 +123,6 @@ class SchedulerSide:
                 self.ledger,
                 self.restores,
                 counters,
-                steps_in_flight=compat.steps_in_flight(engine.vllm_config),
                 clock=clock,
                 failed=failed,
             )
@@ -202,7 +201,7 @@ class SchedulerSide:
         if self.ledger is not None:
             self.ledger.end_pass(step.num_scheduled_tokens)
         self.checkpoints.scheduled(step)
-        if blocks_wanted or self._stalling:
+        if self.saves and (blocks_wanted or self._stalling):
             for save_id in self.saves.late_pins(stalling=self._stalling):
                 if self.pins.withholds(save_id):
                     self.saves.give_way(save_id, now)
@@ -240,7 +239,10 @@ class SchedulerSide:
     def will_free_blocks(self) -> bool:
         """vLLM asks this when a running request needs a block and there is none."""
         self._stalling = True
-        return self.pins.withholds_any() or bool(self._gate and self._gate.stalls())
+        if self._gate:
+            return self._gate.stalls() or self.pins.withholds_any()
+        # Only the gate can make that safe with adapters.
+        return self._engine.vllm_config.lora_config is None and self.pins.withholds_any()
 
     def needs_steps(self) -> bool:
         return bool(len(self.saves) or self._outbox.workers or not self._inbox.empty())
