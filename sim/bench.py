@@ -57,8 +57,8 @@ def queued_engine(settings, num_waiters, queue):
     for index in range(queue.num_running):
         prompt = prefix[: queue.shared_tokens] + tokens(500, index + 1)
         engine.submit(f"running {index}", prompt, 10_000)
-    for _ in range(20):
-        engine.step()
+        while len(engine.scheduler.running) <= index:  # so that they share their blocks
+            engine.step()
     # As longer running requests would hold.
     engine.pool.get_new_blocks(max(engine.pool.get_num_free_blocks() - 5000, 0))
     for index in range(num_waiters):
@@ -123,7 +123,8 @@ def compare_steps(queue, *, scaling):
 
 def step_cost():
     print("A scheduler step with 256 waiters of 100k tokens, none of which fits")
-    queues = [Queue(16, 0, False), Queue(16, 0, True), Queue(16, 10_000, True), Queue(1, 0, False)]
+    queues = [Queue(16, 0, False), Queue(16, 0, True), Queue(16, 10_000, True)]
+    queues += [Queue(8, 0, True), Queue(1, 0, False)]
     ratios, growths = zip(*(compare_steps(q, scaling=q is queues[1]) for q in queues), strict=True)
     targets = {
         f"at most 1.2 times stock, {q}": r <= 1.2 for q, r in zip(queues, ratios, strict=True)
