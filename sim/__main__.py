@@ -27,6 +27,8 @@ def run_seeds(seeds, admission, processes):
     run = functools.partial(run_seed, admission=admission)
     with multiprocessing.get_context("fork").Pool(processes) as pool:
         for seed, violation, counts in pool.imap_unordered(run, seeds, chunksize=10):
+            if seed % 1000 == 999:
+                print(f"at seed {seed}", file=sys.stderr)
             kind, text = violation or (None, None)
             if kind and (admission == "on" or kind not in UNADMITTED):
                 failed = True

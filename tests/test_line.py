@@ -141,6 +141,23 @@ class TestBackfill:
         assert not sibling.is_finished()
         make_room()
 
+    def test_room_that_appears_in_the_middle_of_a_pass_is_noticed(self, start):
+        """As when a save ends."""
+        engine = start()
+        make_room, release_rest, poll = engine.hog(10), engine.hog(2), engine.side.restores.poll
+        requests = [engine.add(tokens(size, seed=size)) for size in (100, 250, 240)]
+
+        def poll_and_make_room(request_id, *arguments):
+            answer = poll(request_id, *arguments)
+            if request_id == requests[1].request_id and engine.pool.get_num_free_blocks() == 4:
+                make_room()
+            return answer
+
+        with mock.patch.object(engine.side.restores, "poll", poll_and_make_room):
+            engine.step(2)
+        assert started(requests[0])
+        release_rest()
+
     def test_request_for_prompt_logprobs_keeps_to_the_ledger(self, start):
         """vLLM ignores a connector's answer for it."""
         engine = start()

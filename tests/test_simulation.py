@@ -93,6 +93,10 @@ def test_planted_bug_is_found(monkeypatch, plant):
     assert any(violation and violation.kind in BUGS[plant] for violation in violations)
 
 
+def test_repeated_lookup_keeps_a_checkpoint_that_newer_ones_hide():
+    assert Scenario(1549).run().violation is None
+
+
 def test_seed_replays_exactly():
     first, again = ([Scenario(seed).run() for seed in range(3)] for _ in range(2))
     assert first == again

@@ -101,6 +101,8 @@ class SqliteDirectory:
                 match = next((m for m in search.candidates() if m not in tried), None)
                 if match is None:
                     break
+                if known and match.num_tokens < known.num_tokens and self.is_listed(known.id):
+                    break
                 self._touch(match.number)
                 self._db.execute(
                     "INSERT OR IGNORE INTO leases VALUES (?, ?, ?)",
@@ -118,7 +120,8 @@ class SqliteDirectory:
                 checkpoint = Checkpoint(chain, min(match.num_tokens, max_tokens))
                 if checkpoint.is_whole(self._layout):
                     return checkpoint, search.shared_tokens
-        return None, search.shared_tokens
+        # Newer checkpoints that lack part of a window can hide one that is still listed.
+        return known if known and self.is_listed(known.id) else None, search.shared_tokens
 
     def is_listed(self, manifest_id: bytes) -> bool:
         return self._number(manifest_id) is not None

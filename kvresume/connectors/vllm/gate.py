@@ -16,8 +16,8 @@ from kvresume.connectors.vllm.ledger import Ledger
 
 RECOUNT_PASSES = 16
 """A promise can shrink with no event and no block freed, as a reply in a window nears its end."""
-MAX_IDLE_STALLS = 64
-"""Passes in which nothing runs. Steps in flight may free blocks, and vLLM may be pacing prompts."""
+MAX_IDLE_PASSES = 64
+"""Nothing may run for a while, as steps in flight end or vLLM paces prompts."""
 
 
 class Verdict(Enum):
@@ -53,7 +53,7 @@ class Gate:
         self._pool_free_blocks = self._ledger_free_blocks = 0
         """As of when the queue was last gone through."""
         self._idle_passes = 0
-        self._prompt_is_short = self._is_shut = False
+        self._prompt_is_short = self._is_shut = self._is_walking = False
         self._look_up, self._allocate = manager.get_computed_blocks, manager.allocate_slots
         manager.get_computed_blocks, manager.allocate_slots = self._gated_look_up, self._gated_slots
 
@@ -74,7 +74,7 @@ class Gate:
         """
         # vLLM 0.32 would admit an adapter too many, as it counts only the requests that it ran.
         self._is_shut = True
-        stalls = self._prompt_is_short and self._idle_passes < MAX_IDLE_STALLS
+        stalls = self._prompt_is_short and self._idle_passes < MAX_IDLE_PASSES
         self._counters.decisions[Mechanism.STALL] += stalls
         return stalls
 
@@ -82,7 +82,10 @@ class Gate:
         if self._ledger.prefilling:  # waiters may share its new blocks
             self._restores.line.unsettle()
         self._idle_passes = 0 if step.num_scheduled_tokens else self._idle_passes + 1
-        self._prompt_is_short = self._is_shut = False
+        self._prompt_is_short = self._is_shut = self._is_walking = False
+        # An engine that runs nothing has time to spare, and no later event to count on.
+        if self._idle_passes and not self._idle_passes % MAX_IDLE_PASSES:
+            self._restores.line.unsettle()
 
     def _gated_look_up(self, request: Any, *arguments: Any, **options: Any) -> Any:
         try:
@@ -109,8 +112,10 @@ class Gate:
             return Verdict.SKIP if request.has_encoder_inputs else Verdict.STOP
         now = self._clock()
         self._restores.withdraw_offer(now)
-        self._pool_free_blocks = self._pool.get_num_free_blocks()
-        self._ledger_free_blocks = self._ledger.free_blocks()
+        if not self._is_walking:  # a save may end later in the pass, after others were refused
+            self._is_walking = True
+            self._pool_free_blocks = self._pool.get_num_free_blocks()
+            self._ledger_free_blocks = self._ledger.free_blocks()
         may_fit = self._ledger.may_fit(request)
         held = self._restores.still_waits(request.request_id, now, may_fit=may_fit)
         return Verdict.SKIP if held else None
