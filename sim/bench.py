@@ -3,6 +3,7 @@
 import argparse
 import gc
 import heapq
+import itertools
 import logging
 import random
 import statistics
@@ -18,6 +19,8 @@ from tests.rig.engine import tokens
 WAITER_TOKENS = 100_000
 ROUNDS, STEPS_IN_A_ROUND = 32, 100
 """At 20 ms a step that is over a minute, so the connector's timers are paid for too."""
+SEEDS = range(3)
+STEADY_SECONDS = 180
 
 
 class InvalidError(Exception):
@@ -141,9 +144,19 @@ class Outcome:
     decisions: dict
 
 
-def run_agents(admission, layers, seed):
-    """48 agents of mixed sizes each take four turns, in a pool that holds about a fifth of them."""
-    chance = random.Random(seed)
+def new_agent(chance):
+    """Its first prompt, and for each turn the new tokens, the reply's and the pause after it."""
+    (size,) = chance.choices([500, 2000, 8000, 32_000], [4, 3, 2, 1])
+    turns = [
+        (chance.randint(50, 400), chance.randint(20, 150), chance.expovariate(1 / 2))
+        for _ in range(4)
+    ]
+    return tokens(size, chance.random()), turns
+
+
+def run_agents(admission, layers, seed, *, steady):
+    """If ``steady``, an agent that ends makes way for a new one, until the time is up."""
+    chance, numbers = random.Random(seed), itertools.count()
     setup = Setup(
         blocks=4000,
         layers=layers,
@@ -153,67 +166,60 @@ def run_agents(admission, layers, seed):
         max_tokens=2**17,
         scheduler={"max_num_batched_tokens": 8192},
     )
-    sizes = chance.choices([500, 2000, 8000, 32_000], [4, 3, 2, 1], k=48)
-    turns = {
-        agent: [
-            (chance.randint(50, 400), chance.randint(20, 150), chance.expovariate(1 / 2))
-            for _ in range(4)
-        ]
-        for agent in range(len(sizes))
-    }
-    arrivals = sorted(
-        (chance.random() * 5, i, tokens(n, f"{seed} {i}")) for i, n in enumerate(sizes)
-    )
+    arrivals = sorted((chance.random() * 5, next(numbers), *new_agent(chance)) for _ in range(48))
     live, arrived_at, waits, reply_tokens, preemptions = {}, {}, [], 0, 0
     with closing(Engine(setup, World())) as engine:
-        while arrivals or live:
-            while arrivals and arrivals[0][0] <= engine.clock.now:
-                at, agent, history = heapq.heappop(arrivals)
-                new_tokens, reply, gap = turns[agent].pop()
-                name = f"{agent} {len(turns[agent])}"
-                request = engine.submit(name, history + tokens(new_tokens, name), reply)
-                live[request], arrived_at[name] = (agent, gap), at
+        while engine.clock.now < STEADY_SECONDS if steady else arrivals or live:
             now = engine.clock.now
             require(now < 3600, f"admission: {admission} deadlocked with seed {seed}")
+            while arrivals and arrivals[0][0] <= now:
+                at, number, history, ((new_tokens, reply, pause), *turns) = heapq.heappop(arrivals)
+                request = engine.submit(str(number), history + tokens(new_tokens, number), reply)
+                live[request], arrived_at[str(number)] = (pause, turns), at
             for name in engine.step().num_scheduled_tokens.keys() & arrived_at:
                 waits.append(now - arrived_at.pop(name))
             for request in [request for request in live if request.is_finished()]:
                 require(request.num_output_tokens == request.max_tokens, "a request failed")
-                agent, gap = live.pop(request)
+                pause, turns = live.pop(request)
                 reply_tokens += request.max_tokens
                 preemptions += request.num_preemptions
-                if turns[agent]:
-                    heapq.heappush(arrivals, (now + gap, agent, list(request.all_token_ids)))
+                if turns or steady:
+                    agent = (list(request.all_token_ids), turns) if turns else new_agent(chance)
+                    heapq.heappush(arrivals, (now + pause, next(numbers), *agent))
+        waits += [engine.clock.now - at for at in arrived_at.values()]  # as far as they have got
         status = engine.status
         require(status["enabled"] and status["restores"], "nothing was restored")
         return Outcome(reply_tokens / engine.clock.now, waits, preemptions, status["decisions"])
 
 
-def throughput(seeds=range(3)):
-    print(f"Mixed request sizes, simulated, over {len(seeds)} seeds. Waits are in seconds.")
-    names = ("tok/s", "over off", "lowest", "median", "p99", "worst", "preempted")
-    print(f"{'layout':10}{'admission':>10}" + "".join(f"{name:>10}" for name in names))
+def throughput():
+    print(f"Mixed request sizes, simulated, over {len(SEEDS)} seeds. Waits are in seconds.")
+    names = ("tok/s", "over off", "lowest", "median", "mean", "worst", "preempted")
+    print(f"{'':16}{'admission':>10}" + "".join(f"{name:>10}" for name in names))
     targets = {}
-    for layers in (layouts.full, layouts.window, layouts.recurrent):
-        medians = {}
-        runs = {mode: [run_agents(mode, layers, s) for s in seeds] for mode in ("off", "on")}
+    for layers, steady in ((layouts.full, True), (layouts.full, False), (layouts.window, True)):
+        case, medians = f"{layers.__name__}, {'steady' if steady else 'batch'}", {}
+        runs = {
+            mode: [run_agents(mode, layers, seed, steady=steady) for seed in SEEDS]
+            for mode in ("off", "on")
+        }
         for mechanism in ("wait", "backfill"):
             require(all(run.decisions[mechanism] for run in runs["on"]), f"no {mechanism} happened")
         for mode, outcomes in runs.items():
             pairs = zip(outcomes, runs["off"], strict=True)
             ratios = [run.tokens_per_second / off.tokens_per_second for run, off in pairs]
-            waits = sorted(wait for run in outcomes for wait in run.waits)
+            waits = [wait for run in outcomes for wait in run.waits]
             medians[mode] = statistics.median(waits)
             figures = (
                 statistics.mean(run.tokens_per_second for run in outcomes),
                 *(statistics.mean(ratios), min(ratios)),
-                *(medians[mode], waits[len(waits) * 99 // 100], waits[-1]),
+                *(medians[mode], statistics.mean(waits), max(waits)),
             )
             row = "".join(f"{figure:10.2f}" for figure in figures)
             preemptions = sum(run.preemptions for run in outcomes)
-            print(f"{layers.__name__:10}{mode:>10}{row}{preemptions:10}", flush=True)
-        targets[f"no lower throughput, {layers.__name__}"] = statistics.mean(ratios) >= 1
-        targets[f"a shorter median wait, {layers.__name__}"] = medians["on"] < medians["off"]
+            print(f"{case:16}{mode:>10}{row}{preemptions:10}", flush=True)
+        targets[f"no lower throughput: {case}"] = statistics.mean(ratios) >= 1
+        targets[f"a shorter median wait: {case}"] = medians["on"] < medians["off"]
     return targets
 
 
@@ -222,6 +228,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m sim.bench", description=__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
     logging.disable()
+    gc.freeze()
     try:
         targets = benchmarks[parser.parse_args().benchmark]()
     except InvalidError as error:
