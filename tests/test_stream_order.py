@@ -21,7 +21,7 @@ def test_copies_wait_for_the_steps_before_them_and_end_before_they_are_reported(
         """It stands after the model's steps so far."""
 
         def __init__(self, device):
-            self.steps = sum(name == "run" for _, name in calls)
+            self.steps = sum(name == "_run" for _, name in calls)
 
         def synchronize(self):
             note(f"wait for {self.steps}")
@@ -42,7 +42,7 @@ def test_copies_wait_for_the_steps_before_them_and_end_before_they_are_reported(
 
     for name in ("gather", "scatter", "capture"):
         noting(GroupCache, name)
-    noting(TagModel, "run")
+    noting(TagModel, "_run")
     monkeypatch.setattr(rank, "mark_compute_stream", Event)
     monkeypatch.setattr(loader, "open_lane", CudaLane)
     monkeypatch.setattr(saver, "open_lane", CudaLane)
@@ -55,7 +55,7 @@ def test_copies_wait_for_the_steps_before_them_and_end_before_they_are_reported(
 
     engine = start()
     prompt = engine.stored_turn(tokens(40), reply=3)
-    assert on("MainThread") == ["run", "capture", "run", "run"]
+    assert on("MainThread") == ["_run", "capture", "_run", "_run"]
     whole_pages, tail = ["select", "wait for 1", "gather", "finish"], ["select", "wait for 1"]
     reply = ["select", "wait for 3", "gather", "finish"]
     assert on("kvresume-save") == whole_pages + tail + reply
