@@ -33,13 +33,14 @@ def test_aborts_branches_evictions_and_damage(start, store, seed):
     settings = chance.choice(
         [{"store_size": "2MiB"}, {"host_mode": "buffer"}, {"store": "memory"}, {"max_wait": 1}]
     )
-    layers = [layouts.full, layouts.window, layouts.recurrent, layouts.mixture][seed % 4]
+    layers = [layouts.full, layouts.window, layouts.recurrent, layouts.mixture][seed]
     # Left to itself, vLLM can deadlock on the loads of a hybrid.
     admission = chance.choice(["on", "shadow", "off"]) if layers is layouts.full else "on"
     engine = start(
         settings | {"admission": admission},
         layers=layers,
-        blocks=chance.choice([16, 24]) * (1 if layers is layouts.full else 2),
+        # vLLM starts only with room for a request of the model's length, in every group.
+        blocks=chance.choice([16, 24]) * [1, 3, 2, 3][seed],
         ranks=chance.choice([1, 2]),
         asynchronous=chance.random() < 0.5,
         max_num_batched_tokens=chance.choice([64, 512]),
