@@ -13,7 +13,6 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from sim.engine import Engine, Setup, World
-from tests.rig import layouts
 from tests.rig.engine import tokens
 
 WAITER_TOKENS = 100_000
@@ -154,12 +153,11 @@ def new_agent(chance):
     return tokens(size, chance.random()), turns
 
 
-def run_agents(admission, layers, seed, *, steady):
+def run_agents(admission, seed, *, steady):
     """If ``steady``, an agent that ends makes way for a new one, until the time is up."""
     chance, numbers = random.Random(seed), itertools.count()
     setup = Setup(
         blocks=4000,
-        layers=layers,
         settings={"admission": admission},
         asynchronous=True,
         tags=False,
@@ -197,10 +195,10 @@ def throughput():
     names = ("tok/s", "over off", "lowest", "median", "mean", "worst", "preempted")
     print(f"{'':16}{'admission':>10}" + "".join(f"{name:>10}" for name in names))
     targets = {}
-    for layers, steady in ((layouts.full, True), (layouts.full, False), (layouts.window, True)):
-        case, medians = f"{layers.__name__}, {'steady' if steady else 'batch'}", {}
+    for case in ("steady", "batch"):
+        medians = {}
         runs = {
-            mode: [run_agents(mode, layers, seed, steady=steady) for seed in SEEDS]
+            mode: [run_agents(mode, seed, steady=case == "steady") for seed in SEEDS]
             for mode in ("off", "on")
         }
         for mechanism in ("wait", "backfill"):
