@@ -12,7 +12,10 @@ import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from sim.engine import Engine, Setup, World
+from kvresume.simulator.directory import ManualConnector
+from kvresume.simulator.engine import Setup
+from kvresume.simulator.world import World
+from sim.engine import Engine
 from tests.rig.engine import tokens
 
 WAITER_TOKENS = 100_000
@@ -40,19 +43,18 @@ class Queue:
     """The waiters have checkpoints."""
 
 
-def queued_engine(settings, num_waiters, queue):
+def queued_engine(connector, num_waiters, queue):
     """Some requests decode, and each waiter is too large for the rest of the pool."""
     setup = Setup(
         blocks=WAITER_TOKENS // 16 + 300 * queue.num_running,
-        settings=settings,
+        connector=connector,
         max_tokens=2**17,
         store_pages=2**22,
-        tags=False,
         scheduler={"max_num_batched_tokens": 8192},
     )
-    engine = Engine(setup, World())
+    engine = Engine(setup, World(), tags=False)
     prefix = tokens(WAITER_TOKENS - 1000)
-    if queue.stored and settings is not None:
+    if queue.stored and connector:
         engine.submit("earlier turn", prefix, 1)
         engine.drain()
         require(engine.scheduler.reset_prefix_cache(), "the GPU cache wasn't emptied")
@@ -89,8 +91,8 @@ def timed_steps(engine, count, *, before=lambda: None):
 def compare_steps(queue, *, scaling):
     """Returns our step's cost over stock vLLM's, and the worst cost of ten times the waiters."""
     # Behind a first waiter that doesn't fit, vLLM's cost is the same for any number of them.
-    arms = {"stock": (None, 256), "idle": ({}, 2), "ours": ({}, 256)}
-    arms |= {"tenth": ({}, 26)} if scaling else {}
+    arms = {"stock": (None, 256), "idle": (ManualConnector, 2), "ours": (ManualConnector, 256)}
+    arms |= {"tenth": (ManualConnector, 26)} if scaling else {}
     with ExitStack() as stack:
         engines = {
             name: stack.enter_context(closing(queued_engine(*arm, queue)))
@@ -160,13 +162,12 @@ def run_agents(admission, seed, *, steady):
         blocks=4000,
         settings={"admission": admission},
         asynchronous=True,
-        tags=False,
         max_tokens=2**17,
         scheduler={"max_num_batched_tokens": 8192},
     )
     arrivals = sorted((chance.random() * 5, next(numbers), *new_agent(chance)) for _ in range(48))
     live, arrived_at, waits, reply_tokens, preemptions = {}, {}, [], 0, 0
-    with closing(Engine(setup, World())) as engine:
+    with closing(Engine(setup, World(), tags=False)) as engine:
         while engine.clock.now < STEADY_SECONDS if steady else arrivals or live:
             now = engine.clock.now
             require(now < 3600, f"admission: {admission} deadlocked with seed {seed}")

@@ -7,6 +7,7 @@ from kvresume.bridge.states import HOLDING, Cause, State
 from kvresume.connectors.vllm.gate import RECOUNT_PASSES
 from kvresume.connectors.vllm.ledger import Ledger
 from sim.violation import Violation
+from tests.rig.leaks import check_side_is_empty
 
 DEADLOCK_SECONDS = 150
 """Longer than any timeout or injected delay."""
@@ -68,7 +69,7 @@ class Checks:
         if engine.pool.get_num_free_blocks() != engine.pool.num_gpu_blocks - 1:
             raise Violation("leak", "blocks are still held")
         try:
-            engine.check_side_is_empty()
+            check_side_is_empty(engine)
         except AssertionError as error:
             raise Violation("leak", "the connector still has entries") from error
         listed = self._side.service._directory.wanted_ids()

@@ -15,8 +15,10 @@ from vllm.v1.request import RequestStatus
 from kvresume.bridge import restores
 from kvresume.bridge.layout import blocks_for
 from kvresume.connectors.vllm import compat, ledger
+from kvresume.simulator.engine import Setup, configure
+from kvresume.simulator.world import World
 from sim.checks import Checks
-from sim.engine import Engine, Setup, World, configure
+from sim.engine import Engine
 from sim.violation import Violation
 from tests.rig import layouts
 from tests.rig.config import BLOCK
@@ -83,9 +85,8 @@ def _smallest_pool(setup):
 
 
 class FaultyWorld(World):
-    batch_pages = 4
-
     def __init__(self, chance, faults):
+        super().__init__(batch_pages=4)
         self._chance = chance
         self._faults = faults
 

@@ -60,7 +60,7 @@ def test_memory_store_evicts_to_fit_host_memory(start, store):
     for seed in range(16):
         prompt = engine.stored_turn(tokens(50 * BLOCK + seed, seed))
     status = engine.status
-    assert status["saves"]["published"] == 32
+    assert status["saves"]["published"] + status["saves"]["outranked"] == 32
     assert status["saved_bytes"] > 2 * status["host_memory"]["capacity_bytes"]
     assert 5 * 2**20 < status["host_memory"]["used_bytes"] <= 6 * 2**20
     assert engine.cached(engine.turn(prompt)) == 50 * BLOCK + 18

@@ -12,12 +12,15 @@ from kvresume.bridge.saves import Saves
 from kvresume.connectors.vllm.gate import Gate
 from kvresume.connectors.vllm.ledger import Ledger
 from kvresume.connectors.vllm.pins import Pins
+from kvresume.simulator.engine import Setup
+from kvresume.simulator.world import World
 from sim import __main__ as command
-from sim.engine import Engine, Setup, World
+from sim.engine import Engine
 from sim.scenario import Scenario
 from tests.rig import layouts
 from tests.rig.config import BLOCK
 from tests.rig.engine import tokens
+from tests.rig.leaks import check_side_is_empty
 
 
 def then(patch, owner, name, afterwards):
@@ -138,4 +141,4 @@ def test_long_prompts_in_a_pool_that_barely_admits_them(layers, count):
         # A state that is being saved takes a block for a moment.
         assert engine.status["waits"] <= (layers is layouts.recurrent)
         assert engine.status["engine_refusals"] == 0
-        engine.check_side_is_empty()
+        check_side_is_empty(engine)

@@ -17,6 +17,7 @@ class Reason(StrEnum):
     LARGER_THAN_POOL = "larger_than_pool"
     ENGINE_DECLINED = "engine_declined"
     CACHE_RESET = "cache_reset"
+    CHEAPER_TO_RECOMPUTE = "cheaper_to_recompute"
 
 
 class SaveOutcome(StrEnum):
@@ -25,6 +26,7 @@ class SaveOutcome(StrEnum):
     UNCACHEABLE = "uncacheable"
     BACKLOG_FULL = "backlog_full"
     STORE_FULL = "store_full"
+    OUTRANKED = "outranked"
     WRITE_FAILED = "write_failed"
     DIRECTORY_ERROR = "directory_error"
     PARENT_GONE = "parent_gone"
@@ -38,6 +40,7 @@ class Mechanism(StrEnum):
     WAIT = "wait"
     BACKFILL = "backfill"
     BARRIER = "barrier"
+    HOLD = "hold"
     REVALIDATION = "revalidation"
     RELOOKUP = "relookup"
     FALLBACK = "fallback"
@@ -66,6 +69,9 @@ class Counters:
     fallbacks: int = 0
     engine_refusals: int = 0
     saved_bytes: int = 0
+    prefetched_bytes: int = 0
+    returns: int = 0
+    ignored_hints: int = 0
     decisions: dict[Mechanism, int] = field(default_factory=lambda: dict.fromkeys(Mechanism, 0))
     tokens: TokenSources = field(default_factory=TokenSources)
     recomputed: dict[Reason, int] = field(default_factory=lambda: dict.fromkeys(Reason, 0))

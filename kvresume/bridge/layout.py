@@ -89,6 +89,11 @@ class Layout:
         return any(group.is_state for group in self.groups)
 
     @property
+    def resumes_anywhere(self) -> bool:
+        """The pages before any boundary of a checkpoint are a checkpoint too."""
+        return all(group.kind is Kind.FULL for group in self.groups)
+
+    @property
     def boundary_tokens(self) -> int:
         """Attention blocks all end at multiples of this, so checkpoints can share up to there."""
         sizes = [group.block_tokens for group in self.groups if not group.is_state]
@@ -98,6 +103,10 @@ class Layout:
     def edge_tokens(self) -> int:
         """At multiples of this the engine can set a recurrent state aside, and a ring is spent."""
         return math.lcm(*(g.block_tokens for g in self.groups if g.kind is not Kind.RING))
+
+    def resume_blocks(self, num_tokens: int, shared_tokens: int = 0) -> int:
+        """How many blocks a checkpoint takes, beyond a prefix that it shares."""
+        return sum(len(group.missing_blocks(shared_tokens, num_tokens)) for group in self.groups)
 
     def new_blocks(
         self, held_from: Sequence[int], start_tokens: int, parent_tokens: int, num_tokens: int

@@ -8,6 +8,10 @@ from kvresume.bridge.accounting import Counters, Mechanism
 from kvresume.bridge.admission import Capacity, RestoreAdmission
 from kvresume.bridge.states import HOLDING, Cause, Restore, State
 from kvresume.bridge.waits import Waits
+from kvresume.bridge.warm import WarmSet
+
+TICK_SECONDS = 0.25
+"""How late a timer may be. Looking at them in every step would be much of a quiet step's cost."""
 
 
 @dataclass(slots=True)
@@ -31,6 +35,7 @@ class Line:
         self,
         admission: RestoreAdmission | None,
         max_wait_seconds: float,
+        warm_set: WarmSet,
         waits: Waits,
         counters: Counters,
         *,
@@ -39,6 +44,8 @@ class Line:
         self.admission = admission
         self.enforces = enforce and admission is not None
         self._max_wait_seconds = max_wait_seconds
+        self._warm_set = warm_set
+        self._has_holds = False
         self._waits = waits
         self._counters = counters
         self._since: dict[Restore, float] = {}  # oldest first; a failed load keeps its place
@@ -66,7 +73,7 @@ class Line:
         fits &= capacity is None or capacity.needed_blocks + claimed_blocks <= capacity.free_blocks
         behind = self._goes_first(restore, now)
         if fits and not behind:
-            return True
+            return not self._holds_back(restore, now)
         restore.count(Mechanism.BARRIER if fits else Mechanism.WAIT, self._counters)
         self._since.setdefault(restore, now)
         if self.enforces:
@@ -116,7 +123,10 @@ class Line:
         self._waits.forget(restore)
         self.unsettle()
 
-    def remind(self, now: float) -> None:
+    def tick(self, now: float) -> None:
+        if self._has_holds:  # time alone can end one
+            self._has_holds = False
+            self.unsettle()
         for restore, wait in self._waits.due(now):
             if self.enforces and wait.cause is Cause.GPU_CAPACITY:
                 wait.detail = _shortage(self.measure(restore), self._goes_first(restore, now))
@@ -125,6 +135,7 @@ class Line:
     def unsettle(self) -> None:
         """Something has happened that could let a request through."""
         self._settled, self._pass.num_passed_over = None, 0
+        self._warm_set.recount()
 
     def repeats_last_pass(self) -> bool:
         """Whether every queued request was passed over, and would be again."""
@@ -132,12 +143,30 @@ class Line:
             self._pass.short_of_blocks = self._settled.short_of_blocks
         return self._settled is not None
 
-    def end_pass(self, num_queued: int) -> bool:
+    def end_pass(self, num_queued: int, *, is_idle: bool) -> bool:
         """Returns whether some request is held up for lack of blocks."""
+        if self._warm_set.end_pass(is_idle=is_idle):
+            self.unsettle()
         ended, self._pass = self._pass, _Pass()
         if self.enforces and 0 < num_queued == ended.num_passed_over:
             self._settled = ended
         return ended.short_of_blocks
+
+    def _holds_back(self, restore: Restore, now: float) -> bool:
+        """It fits, and may have to leave the room to conversations that are warm."""
+        conversation = restore.conversation
+        conversation.hit_tokens = max(restore.selected_tokens, restore.local_tokens)
+        until = self._since.get(restore, now) + self._max_wait_seconds - TICK_SECONDS
+        is_exempt = restore.ends_pass or restore.resumed or restore.had_blocks
+        if now >= until or is_exempt or not self._warm_set.excludes(conversation, now):
+            return False
+        restore.count(Mechanism.HOLD, self._counters)
+        if self.enforces:
+            restore.has_room, restore.confirmed = True, False
+            self._has_holds = True
+            self._warm_set.hold(conversation, until)
+            self.hold(restore, Cause.WARM_SET, "not all can stay warm", now)
+        return self.enforces
 
     def _goes_first(self, restore: Restore, now: float) -> Restore | None:
         state = self._pass

@@ -20,11 +20,9 @@ def segments_of(
         sources = checkpoint.sources(index, group, missing)
         assert sources is not None
         for manifest, blocks in sources:
-            stored = manifest.groups[index]
-            own = slice(blocks.start - stored.first_block, blocks.stop - stored.first_block)
             yield Segment(
                 manifest.id,
                 index,
                 block_ids=list(table[blocks.start : blocks.stop]),
-                pages=[pages[own] for pages in stored.ranks],
+                pages=manifest.groups[index].pages_of(blocks),
             )

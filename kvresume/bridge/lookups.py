@@ -122,6 +122,7 @@ class Lookups:
         if found_tokens < restore.selected_tokens:
             restore.give_up(Reason.CHECKPOINT_GONE)
         restore.checkpoint, restore.shared_tokens = event.checkpoint, event.shared_tokens
+        restore.conversation.hit_tokens = found_tokens
         self._looked_up(restore, now)
         if restore.state is State.LOOKING_UP:
             if restore.attempts > 1 and found_tokens:
@@ -132,6 +133,7 @@ class Lookups:
     def fall_back(self, restore: Restore, reason: Reason, now: float) -> None:
         """Give up the selected checkpoint and look for another, a bounded number of times."""
         restore.give_up(reason)
+        restore.conversation.hit_tokens = 0
         self.release(restore)
         self._changed()
         if restore.attempts < MAX_ATTEMPTS and restore.max_tokens > 0:
@@ -170,8 +172,9 @@ class Lookups:
     def _look_up(self, restore: Restore, now: float) -> None:
         self._counters.lookups += 1
         ticket = self._ask(restore, now)
+        claim, known = restore.conversation.claim, restore.checkpoint
         self._outbox.directory.append(
-            Lookup(restore.holder, ticket, restore.prompt, restore.max_tokens, restore.checkpoint)
+            Lookup(restore.holder, ticket, restore.prompt, claim, restore.max_tokens, known)
         )
 
     def _ask(self, restore: Restore, now: float) -> int:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import msgspec
 
-from kvresume.bridge.keys import Prefixes
 from kvresume.bridge.layout import Group, Layout
 
 FORMAT_VERSION = 1
@@ -53,6 +52,11 @@ class GroupPages(msgspec.Struct, frozen=True):
     ranks: tuple[tuple[Page, ...], ...]
     """A rank that has none of the group's layers has no pages."""
 
+    def pages_of(self, blocks: range) -> list[tuple[Page, ...]]:
+        """By rank."""
+        own = slice(blocks.start - self.first_block, blocks.stop - self.first_block)
+        return [pages[own] for pages in self.ranks]
+
     def object_ids(self) -> set[bytes]:
         return {page.object_id for rank in self.ranks for page in rank}
 
@@ -88,15 +92,14 @@ def decode_manifest(encoded: bytes) -> Manifest:
         raise ManifestError(str(error)) from error
 
 
-def check_manifest(manifest: Manifest, end_tokens: int, prefixes: Prefixes, layout: Layout) -> None:
-    """Raise unless the manifest's pages up to ``end_tokens`` are this prompt's."""
+def check_manifest(manifest: Manifest, end_tokens: int, key: bytes, layout: Layout) -> None:
+    """Raise unless the manifest's pages up to ``end_tokens`` are the prefix's with that key."""
     if not 0 <= manifest.start_tokens <= end_tokens <= manifest.num_tokens:
         raise ManifestError("it doesn't cover its tokens")
     if (manifest.parent is None) != (manifest.start_tokens == 0):
         raise ManifestError("it has no parent for its earlier tokens")
     if len(manifest.groups) != len(layout.groups):
         raise ManifestError("it has other cache groups")
-    key = prefixes.key(end_tokens)
     for index, (group, stored) in enumerate(zip(layout.groups, manifest.groups, strict=True)):
         live, count = group.live_blocks(manifest.num_tokens), len(stored.keys)
         expected = [count if rank[index] else 0 for rank in layout.page_bytes]
@@ -133,6 +136,16 @@ class Checkpoint:
             self.sources(index, group, group.live_blocks(self.num_tokens)) is not None
             for index, group in enumerate(layout.groups)
         )
+
+    def object_sizes(self, layout: Layout) -> list[dict[bytes, int]]:
+        """By rank: the objects that hold those pages."""
+        sizes: list[dict[bytes, int]] = [{} for _ in range(layout.num_ranks)]
+        for index, group in enumerate(layout.groups):
+            live = group.live_blocks(self.num_tokens)
+            for manifest, blocks in self.sources(index, group, live) or ():
+                for own, pages in zip(sizes, manifest.groups[index].pages_of(blocks), strict=True):
+                    own |= {page.object_id: page.object_bytes for page in pages}
+        return sizes
 
     def sources(
         self, index: int, group: Group, blocks: range

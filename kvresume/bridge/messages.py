@@ -1,12 +1,57 @@
 """The plain messages between the bridge, the directory and the workers."""
 
+import math
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from kvresume.bridge.accounting import SaveOutcome
 from kvresume.bridge.keys import Prompt
 from kvresume.bridge.manifest import Checkpoint, Page
 
+# To every tier that evicts: the directory, and workers that keep copies in host memory.
+
+
+class Phase(StrEnum):
+    WAITING = "waiting"
+    RUNNING = "running"
+    IDLE = "idle"
+
+
+@dataclass(frozen=True)
+class Expect:
+    """When a conversation will next need its checkpoint. Times are the host's monotonic ones."""
+
+    conversation: int
+    phase: Phase
+    due: float
+    """When its request arrived, or is likely to. The queue is served in about that order."""
+    doubt_seconds: float = 0.0
+    until: float = math.inf
+    """After this it is taken to have ended."""
+    kept_until: float = -math.inf
+
+    def rank(self, now: float) -> float:
+        """The highest is evicted first. One that is late is likely to stay away as long again."""
+        late_seconds = max(now - self.due, 0) if self.phase is Phase.IDLE else 0
+        return self.due + 2 * late_seconds + self.doubt_seconds
+
+
+@dataclass(frozen=True)
+class Forget:
+    conversation: int
+    has_ended: bool
+    """For certain, so what it alone used goes first."""
+
+
 # To the directory, which starts them in order.
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Who needs a checkpoint: a conversation, until it saves a later turn. None lasts for all."""
+
+    conversation: int
+    turn: int | None
 
 
 @dataclass(frozen=True)
@@ -16,6 +61,7 @@ class Lookup:
     holder: int
     ticket: int
     prompt: Prompt
+    claim: Claim
     max_tokens: int
     known: Checkpoint | None = None
     """The last answer, which needn't be read again if it is still the best."""
@@ -48,6 +94,7 @@ class PlanSave:
 
     save_id: int
     prompt: Prompt
+    claim: Claim
     held_from: list[int]
     """By group: the first position in its block table that can be saved."""
 
@@ -64,7 +111,9 @@ class Abandon:
     save_id: int
 
 
-DirectoryCommand = Lookup | Revalidate | Release | Drop | PlanSave | Publish | Abandon
+DirectoryCommand = (
+    Expect | Forget | Lookup | Revalidate | Release | Drop | PlanSave | Publish | Abandon
+)
 
 # From the directory.
 
@@ -94,8 +143,10 @@ class Unanswered:
 class Planned:
     save_id: int
     manifest_id: bytes
-    first_blocks: list[int]
-    """By group: the position in its block table from which pages are to be stored."""
+    blocks: list[range]
+    """By group: the positions in its block table that are to be stored."""
+    is_whole: bool
+    """If not, there is room only up to a boundary, and captured pages are left out."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +160,16 @@ class Evicted:
     object_ids: list[bytes]
 
 
-DirectoryEvent = Answered | Revalidated | Unanswered | Planned | SaveEnded | Evicted
+@dataclass(frozen=True)
+class Keep:
+    """The objects of the checkpoint that a conversation has selected. It goes on to the workers."""
+
+    conversation: int
+    sizes: list[dict[bytes, int]]
+    """By rank, then by object id."""
+
+
+DirectoryEvent = Answered | Revalidated | Unanswered | Planned | SaveEnded | Evicted | Keep
 
 # To every worker, with the next step.
 
@@ -139,6 +199,7 @@ class Store:
     block_ids: list[list[int]]
     """By group. The pages captured in ``slot`` come after these."""
     slot: int | None
+    conversation: int
 
 
 @dataclass(frozen=True)
@@ -164,6 +225,9 @@ class Load:
     """None fails the load, which is the only way to make the engine stop waiting for it."""
     from_store: bool = False
     """Read the store even where host memory has a copy."""
+    conversation: int = -1
+    recompute_seconds: float = math.inf
+    """A rank declines the load if it would take longer."""
 
 
 @dataclass(frozen=True)
@@ -171,7 +235,7 @@ class Delete:
     object_ids: list[bytes]
 
 
-WorkerJob = UseFolder | Capture | Store | CancelStore | Load | Delete
+WorkerJob = Expect | Forget | Keep | UseFolder | Capture | Store | CancelStore | Load | Delete
 
 # From each worker. A Store gets a Copied and then a Stored, and a Load a Loaded, however they end.
 
@@ -211,8 +275,11 @@ class Loaded:
     ok: bool
     host_bytes: int = 0
     store_bytes: int = 0
-    """Of the pages that were not in host memory."""
+    """Of the pages that were read from the store for it."""
     damaged_manifest: bytes | None = None
+    prefetched_bytes: int = 0
+    """The part of those that was read ahead."""
+    declined: bool = False
 
 
 WorkerReport = PartlyCopied | Copied | Stored | Loaded

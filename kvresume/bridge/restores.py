@@ -2,14 +2,16 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from kvresume.bridge.accounting import Counters, Mechanism, Reason
+from kvresume.bridge.conversations import Conversation
 from kvresume.bridge.keys import Prompt
 from kvresume.bridge.layout import Layout
-from kvresume.bridge.line import Line
+from kvresume.bridge.line import TICK_SECONDS, Line
 from kvresume.bridge.loads import segments_of
 from kvresume.bridge.lookups import Lookups
 from kvresume.bridge.messages import Drop, Load, Loaded, LogLine, Outbox
@@ -17,8 +19,6 @@ from kvresume.bridge.states import HOLDING, Cause, Restore, State
 from kvresume.bridge.waits import describe
 
 MAX_COPIES = 16
-TICK_SECONDS = 0.25
-"""How late a timer may be. Looking at them in every step would be much of a quiet step's cost."""
 
 
 class Restores:
@@ -61,6 +61,7 @@ class Restores:
         self,
         request_id: str,
         prompt: Prompt,
+        conversation: Conversation,
         now: float,
         *,
         look_up: bool,
@@ -69,7 +70,9 @@ class Restores:
         ends_pass: bool,
     ) -> None:
         max_tokens, holder = len(prompt.tokens) - 1, next(self._holders)
-        restore = Restore(request_id, holder, prompt, max_tokens, resumed, local_hit, ends_pass)
+        restore = Restore(
+            request_id, holder, prompt, conversation, max_tokens, resumed, local_hit, ends_pass
+        )
         self._restores[request_id] = restore
         self.line.unsettle()
         if look_up:
@@ -115,8 +118,7 @@ class Restores:
         request_id: str,
         block_ids: Sequence[Sequence[int]],
         num_tokens: int,
-        *,
-        from_store: bool,
+        recompute_seconds: float,
     ) -> None:
         """The engine has allocated blocks for ``num_tokens`` of the offer, and waits for them."""
         restore = self._restores[request_id]
@@ -129,7 +131,14 @@ class Restores:
         self._lookups.close_question(restore)
         self._copies[request_id] = self._holding[request_id] = restore
         self._got_blocks(restore)
-        self._outbox.workers.append(Load(request_id, segments, from_store))
+        conversation, from_store = (
+            restore.conversation.id,
+            bool(restore.conversation.hints.read_from),
+        )
+        limit_seconds = math.inf if from_store else recompute_seconds
+        self._outbox.workers.append(
+            Load(request_id, segments, from_store, conversation, limit_seconds)
+        )
 
     def loaded(self, report: Loaded, now: float) -> None:
         restore = self._copies[report.request_id]
@@ -147,10 +156,13 @@ class Restores:
             self._lookups.release(restore)
         elif all(load.ok for load in restore.loads):
             self._counters.restores += 1
+            self._counters.prefetched_bytes += sum(load.prefetched_bytes for load in restore.loads)
             self._lookups.release(restore)
             restore.move(State.READY)
         else:
             reason = Reason.DAMAGED_PAGE if damaged else Reason.LOAD_FAILED
+            if all(load.ok or load.declined for load in restore.loads):
+                reason = Reason.CHEAPER_TO_RECOMPUTE
             shorter_tokens = restore.selected_tokens - 1
             restore.give_up(reason)
             # A store that is failing rather than damaged would fail a shorter checkpoint too.
@@ -186,9 +198,9 @@ class Restores:
         if now - self._ticked_at >= TICK_SECONDS:
             self._ticked_at = now
             self._lookups.tick(now)
-            self.line.remind(now)
+            self.line.tick(now)
 
-    def end_pass(self, now: float) -> bool:
+    def end_pass(self, now: float, *, is_idle: bool) -> bool:
         """Returns whether some request is held up for lack of blocks."""
         line, head = self.line, self._head
         capacity = line.measure(head) if head and line.enforces else None
@@ -203,7 +215,8 @@ class Restores:
             elif restore.state is State.READY:
                 self._check_ready(restore, now)
         self._head = None
-        return line.end_pass(len(self._restores) - len(self._holding)) or blocked
+        num_queued = len(self._restores) - len(self._holding)
+        return line.end_pass(num_queued, is_idle=is_idle and not self._copies) or blocked
 
     def reset(self, namespace: bytes, now: float) -> None:
         """Forget every answer, and ask again under the new namespace."""

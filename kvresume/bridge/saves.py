@@ -3,7 +3,6 @@
 import itertools
 import logging
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,6 +14,7 @@ from kvresume.bridge.messages import (
     Abandon,
     CancelStore,
     Capture,
+    Claim,
     Copied,
     Delete,
     LogLine,
@@ -45,6 +45,7 @@ WARNING_SECONDS = 30.0
 _ROUTINE = {
     SaveOutcome.PUBLISHED,
     SaveOutcome.ALREADY_STORED,
+    SaveOutcome.OUTRANKED,
     SaveOutcome.UNCACHEABLE,
     SaveOutcome.CACHE_RESET,
 }
@@ -55,6 +56,7 @@ class Save:
     id: int
     request_id: str
     prompt: Prompt
+    conversation: int
     block_ids: list[list[int]]
     """By group, without the captured pages."""
     held_from: list[int]
@@ -94,6 +96,7 @@ class Saves:
         self,
         request_id: str,
         prompt: Prompt,
+        claim: Claim,
         tables: Sequence[Sequence[int]],
         now: float,
         *,
@@ -130,17 +133,30 @@ class Saves:
             slot = self._free_slots.pop()
             tails = {index: held[index].pop() for index in captured}
             self._outbox.workers.append(Capture(save_id, slot, tails))
-        save = Save(save_id, request_id, prompt, held, held_from, slot, self._stepping_seconds)
+        save = Save(
+            save_id,
+            request_id,
+            prompt,
+            claim.conversation,
+            held,
+            held_from,
+            slot,
+            self._stepping_seconds,
+        )
         self._saves[save_id] = save
-        self._outbox.directory.append(PlanSave(save_id, prompt, held_from))
+        self._outbox.directory.append(PlanSave(save_id, prompt, claim, held_from))
         return save
 
     def planned(self, event: Planned) -> None:
         if save := self._saves.get(event.save_id):
             save.planned = True
-            save.stored_before = list(map(operator.sub, event.first_blocks, save.held_from))
-            new_ids = [ids[n:] for ids, n in zip(save.block_ids, save.stored_before, strict=True)]
-            self._outbox.workers.append(Store(save.id, event.manifest_id, new_ids, save.slot))
+            pairs = zip(event.blocks, save.held_from, strict=True)
+            parts = [slice(blocks.start - first, blocks.stop - first) for blocks, first in pairs]
+            save.stored_before = [part.start for part in parts]
+            new_ids = [ids[part] for ids, part in zip(save.block_ids, parts, strict=True)]
+            slot = save.slot if event.is_whole else None
+            job = Store(save.id, event.manifest_id, new_ids, slot, save.conversation)
+            self._outbox.workers.append(job)
             for group, num_blocks in enumerate(save.stored_before):
                 self._unpin_first(save, group, num_blocks)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from kvresume.bridge.accounting import Counters, Mechanism, Reason
+from kvresume.bridge.conversations import Conversation
 from kvresume.bridge.keys import Prompt
 from kvresume.bridge.manifest import Checkpoint
 from kvresume.bridge.messages import Loaded
@@ -48,6 +49,7 @@ TRANSITIONS: dict[State, set[State]] = {
 class Cause(StrEnum):
     GPU_CAPACITY = "gpu_capacity"
     COPIES = "copies"
+    WARM_SET = "warm_set"
 
 
 @dataclass
@@ -71,6 +73,7 @@ class Restore:
     holder: int
     """Names its leases. Request ids won't do: they can come back while a release is queued."""
     prompt: Prompt
+    conversation: Conversation
     max_tokens: int
     """The most that a checkpoint may supply. The last token is computed, for its logits."""
     resumed: bool

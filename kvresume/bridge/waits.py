@@ -9,6 +9,11 @@ from kvresume.bridge.rota import Rota
 from kvresume.bridge.states import Cause, Restore, State, Wait
 
 LOG_SECONDS = 30.0
+_AWAITED = {
+    Cause.GPU_CAPACITY: "GPU capacity",
+    Cause.COPIES: "copies",
+    Cause.WARM_SET: "warm conversations",
+}
 
 
 class Waits:
@@ -41,9 +46,8 @@ class Waits:
         return [(one, one.wait) for one in self._reminders.take_due(now) if one.wait]
 
     def log(self, restore: Restore, wait: Wait, now: float) -> None:
-        what = "GPU capacity" if wait.cause is Cause.GPU_CAPACITY else "copies"
         text = (
-            f"request {restore.request_id!r} waiting for {what}: {wait.detail} "
+            f"request {restore.request_id!r} waiting for {_AWAITED[wait.cause]}: {wait.detail} "
             f"({restore.missing_tokens} tokens to restore, {now - wait.since:.0f} s so far)"
         )
         self._outbox.log.append(LogLine(logging.INFO, text))

@@ -13,7 +13,14 @@ class JobThread:
     Its callers bound the queue.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(
+        self,
+        name: str,
+        when_idle: Callable[[], None] = lambda: None,
+        idle_seconds: float | None = None,
+    ) -> None:
+        self._when_idle = when_idle
+        self._idle_seconds = idle_seconds
         self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._thread = threading.Thread(target=self._run, name=f"kvresume-{name}", daemon=True)
         self._thread.start()
@@ -32,9 +39,16 @@ class JobThread:
         return not self._thread.is_alive()
 
     def _run(self) -> None:
-        while job := self._jobs.get():
+        while job := self._next_job():
             try:
                 job()
             except Exception:
                 logger.exception("a background job failed")
             self._jobs.task_done()
+
+    def _next_job(self) -> Callable[[], None] | None:
+        while True:
+            try:
+                return self._jobs.get(timeout=self._idle_seconds)
+            except queue.Empty:
+                self._when_idle()

@@ -14,10 +14,12 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import RequestStatus
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from tests.rig import config as configs
+from kvresume.simulator import config as configs
+from kvresume.simulator.core import Clock, Core
 from tests.rig import layouts
-from tests.rig.core import Core
+from tests.rig.config import for_rank
 from tests.rig.faults import Gate
+from tests.rig.leaks import check_side_is_empty
 from tests.rig.model import TagModel
 from tests.rig.pages import tensor_layers
 
@@ -47,21 +49,21 @@ class Engine(Core):
         if drafts:
             ngram = {"method": "ngram", "num_speculative_tokens": drafts}
             arguments.setdefault("speculative_config", ngram)
-        config = configs.engine_config(
-            model, settings, ranks=ranks, stages=stages, asynchronous=asynchronous, **arguments
-        )
+        config = configs.engine_config(model, settings, **arguments)
+        configs.set_modes(config, ranks, stages, asynchronous)
         cache, rank_configs = configs.cache_configs(config, layers, blocks, layout)
         edit(config)
         resolved_layout = config.cache_config.get_resolved_kv_cache_layout()
         caches = [allocate_kv_cache(c, torch.device("cpu"), resolved_layout) for c in rank_configs]
-        self.workers = []
+        self.workers, clock = [], Clock()
         for rank, rank_config in enumerate(rank_configs):
             worker = KVConnectorFactory.create_connector(
-                configs.for_rank(config, rank), KVConnectorRole.WORKER, rank_config
+                for_rank(config, rank), KVConnectorRole.WORKER, rank_config
             )
+            worker.clock = clock
             worker.register_kv_caches(caches[rank])
             self.workers.append(worker)
-        super().__init__(config, cache)
+        super().__init__(config, cache, None, clock)
         self.rank_caches = caches
         weights = (model / "model.safetensors").read_bytes()
         layers = tensor_layers(caches, rank_configs, self.manager)
@@ -170,7 +172,7 @@ class Engine(Core):
         assert not self.scheduler.requests
         if self.side is None or self.status["off_reason"] == self.expected_failure:
             return
-        self.check_side_is_empty()
+        check_side_is_empty(self)
         assert len(self.side.saves._free_slots) == len(self.transfers().saver._slots)
         for rank in range(len(self.workers)):
             objects = self.transfers(rank).host._objects

@@ -1,15 +1,7 @@
-"""The injected clock, and ways to hold up or break a real call."""
+"""Ways to hold up or break a real call."""
 
 import itertools
 import threading
-
-
-class Clock:
-    def __init__(self):
-        self.now = 0.0
-
-    def __call__(self):
-        return self.now
 
 
 class Gate:

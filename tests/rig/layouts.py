@@ -2,50 +2,36 @@
 
 import torch
 from vllm.v1 import kv_cache_interface as interface
-from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from tests.rig.config import BLOCK, HAS_LAYER_CONFIGS
+from kvresume.simulator.config import HAS_LAYER_CONFIGS, HEADS, attention, full, layer
+from tests.rig.config import BLOCK
 
 WINDOW = 40
 CHUNK = 3 * BLOCK
 POOL = 4
 LAYER_PAGE_BYTES = BLOCK * 2 * 2 * 32 * 4
-_HEADS = {"num_kv_heads": 2, "head_size": 32, "dtype": torch.float32}
 _LATENT = {"num_kv_heads": 1, "head_size": 128, "dtype": torch.float32}
 
 
-def _layer(spec_class, manager, fields, page_class="AttentionSpec", **params):
-    """The names are 0.32's class for the whole layer, and 0.35's manager and class for its page."""
-    if HAS_LAYER_CONFIGS:
-        spec = getattr(interface, page_class)(**fields)
-        return getattr(managers, manager).layer_config(spec, **params)
-    return getattr(interface, spec_class)(**fields, **params)
-
-
-def attention(config, **fields):
-    fields = {"block_size": config.cache_config.block_size, **_HEADS, **fields}
-    return _layer("FullAttentionSpec", "FullAttentionManager", fields)
-
-
 def _window(block=BLOCK, **fields):
-    fields = {"block_size": block, **_HEADS, **fields}
-    return _layer("SlidingWindowSpec", "SlidingWindowManager", fields, sliding_window=WINDOW)
+    fields = {"block_size": block, **HEADS, **fields}
+    return layer("SlidingWindowSpec", "SlidingWindowManager", fields, sliding_window=WINDOW)
 
 
 def _chunked():
     names = ("ChunkedLocalAttentionSpec", "ChunkedLocalAttentionManager")
-    return _layer(*names, {"block_size": BLOCK, **_HEADS}, attention_chunk_size=CHUNK)
+    return layer(*names, {"block_size": BLOCK, **HEADS}, attention_chunk_size=CHUNK)
 
 
 def _latent(**fields):
     fields = {"block_size": BLOCK, **_LATENT, **fields}
-    return _layer("MLAAttentionSpec", "FullAttentionManager", fields, "MLAAttentionSpec")
+    return layer("MLAAttentionSpec", "FullAttentionManager", fields, "MLAAttentionSpec")
 
 
 def _ring(config):
     rows = POOL * (1 + -(-config.num_speculative_tokens * 2 // POOL))
     fields = {"block_size": rows, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
-    return _layer("CircularBufferSpec", "CircularBufferManager", fields)
+    return layer("CircularBufferSpec", "CircularBufferManager", fields)
 
 
 def _state(config, **params):
@@ -62,15 +48,11 @@ def _state(config, **params):
         params["enable_prefix_caching"] = caching
     else:
         params["mamba_cache_mode"] = cache.mamba_cache_mode = "align" if caching else "none"
-    return _layer("MambaSpec", "MambaManager", fields, "MambaSpec", **params)
+    return layer("MambaSpec", "MambaManager", fields, "MambaSpec", **params)
 
 
 def _named(*layers):
-    return {f"layers.{index}.attn": layer for index, layer in enumerate(layers)}
-
-
-def full(config):
-    return _named(attention(config), attention(config))
+    return {f"layers.{index}.attn": one for index, one in enumerate(layers)}
 
 
 def padded(config):
@@ -130,8 +112,8 @@ def mixture(config):
 
 
 def unknown(config):
-    fields = {"block_size": BLOCK, **_HEADS}
-    return _named(*[_layer("RSWASpec", "RSWAManager", fields, rswa_window=WINDOW)] * 2)
+    fields = {"block_size": BLOCK, **HEADS}
+    return _named(*[layer("RSWASpec", "RSWAManager", fields, rswa_window=WINDOW)] * 2)
 
 
 WITHOUT_STATE = [full, padded, quantized, window, only_window, uneven_window, chunked, sparse]

@@ -10,6 +10,9 @@ from kvresume.bridge.manifest import FORMAT_VERSION
 BUSY_SECONDS = 2.0
 _APPLICATION_ID = int.from_bytes(b"KVRS")
 
+EVICTABLE = "(kept_tokens > shared_tokens OR has_state) AND writer IS NULL"
+"""A checkpoint has something that its children don't need."""
+
 _SCHEMA = (
     """CREATE TABLE checkpoints (
         number INTEGER PRIMARY KEY,
@@ -17,32 +20,37 @@ _SCHEMA = (
         parent INTEGER,
         writer TEXT,
         anchor BLOB NOT NULL,
+        start_tokens INTEGER NOT NULL,
         num_tokens INTEGER NOT NULL,
+        kept_tokens INTEGER NOT NULL,
+        shared_tokens INTEGER NOT NULL DEFAULT 0,
         key BLOB NOT NULL,
         model TEXT NOT NULL,
         salt BLOB,
         conversation TEXT NOT NULL,
         bytes INTEGER NOT NULL,
-        state_bytes INTEGER NOT NULL,
-        children INTEGER NOT NULL DEFAULT 0,
+        has_state INTEGER NOT NULL,
+        is_dead INTEGER NOT NULL DEFAULT 0,
         created_at REAL NOT NULL,
         used_at REAL NOT NULL)""",
-    "CREATE INDEX by_parent ON checkpoints (parent)",
+    "CREATE INDEX by_parent ON checkpoints (parent, start_tokens)",
     "CREATE INDEX by_end ON checkpoints (anchor, num_tokens, key) WHERE writer IS NULL",
-    """CREATE INDEX evictable ON checkpoints (used_at)
-        WHERE (children = 0 OR state_bytes > 0) AND writer IS NULL""",
+    f"CREATE INDEX evictable ON checkpoints (is_dead, used_at) WHERE {EVICTABLE}",
     """CREATE TABLE manifests (
         checkpoint INTEGER PRIMARY KEY REFERENCES checkpoints ON DELETE CASCADE,
         manifest BLOB NOT NULL)""",
     """CREATE TABLE boundaries (
         key BLOB NOT NULL,
         checkpoint INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
+        num_tokens INTEGER NOT NULL,
         PRIMARY KEY (key, checkpoint)) WITHOUT ROWID""",
-    "CREATE INDEX boundaries_by_checkpoint ON boundaries (checkpoint)",
+    "CREATE INDEX boundaries_by_checkpoint ON boundaries (checkpoint, num_tokens)",
     """CREATE TABLE objects (
         checkpoint INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
         id BLOB NOT NULL,
         is_state INTEGER NOT NULL,
+        start_tokens INTEGER NOT NULL,
+        bytes INTEGER NOT NULL,
         PRIMARY KEY (checkpoint, id)) WITHOUT ROWID""",
     """CREATE TABLE leases (
         owner TEXT NOT NULL,
@@ -50,18 +58,46 @@ _SCHEMA = (
         checkpoint INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
         PRIMARY KEY (owner, holder, checkpoint)) WITHOUT ROWID""",
     "CREATE INDEX leases_by_checkpoint ON leases (checkpoint)",
+    """CREATE TABLE standings (
+        owner TEXT NOT NULL,
+        conversation INTEGER NOT NULL,
+        is_idle INTEGER NOT NULL,
+        due REAL NOT NULL,
+        doubt_seconds REAL NOT NULL,
+        until REAL NOT NULL,
+        kept_until REAL NOT NULL,
+        PRIMARY KEY (owner, conversation)) WITHOUT ROWID""",
+    """CREATE TABLE claims (
+        owner TEXT NOT NULL,
+        conversation INTEGER NOT NULL,
+        checkpoint INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
+        turn INTEGER,
+        is_own INTEGER NOT NULL,
+        PRIMARY KEY (owner, conversation, checkpoint),
+        FOREIGN KEY (owner, conversation) REFERENCES standings ON DELETE CASCADE) WITHOUT ROWID""",
+    "CREATE INDEX claims_by_checkpoint ON claims (checkpoint)",
     "CREATE TABLE totals (bytes INTEGER NOT NULL)",
     "INSERT INTO totals VALUES (0)",
     """CREATE TRIGGER added AFTER INSERT ON checkpoints BEGIN
         UPDATE totals SET bytes = bytes + NEW.bytes;
-        UPDATE checkpoints SET children = children + 1 WHERE number = NEW.parent;
+        UPDATE checkpoints SET shared_tokens = max(shared_tokens, NEW.start_tokens)
+            WHERE number = NEW.parent;
     END""",
     """CREATE TRIGGER shrunk AFTER UPDATE OF bytes ON checkpoints BEGIN
         UPDATE totals SET bytes = bytes + NEW.bytes - OLD.bytes;
     END""",
+    # The rest of a chain is as much wanted as the tail that it loses.
+    """CREATE TRIGGER bequeathed BEFORE DELETE ON checkpoints WHEN NOT OLD.is_dead BEGIN
+        UPDATE checkpoints SET is_dead = 0, used_at = max(used_at, OLD.used_at)
+            WHERE number = OLD.parent;
+        UPDATE OR IGNORE claims SET checkpoint = OLD.parent WHERE checkpoint = OLD.number
+            AND EXISTS (SELECT 1 FROM checkpoints WHERE number = OLD.parent);
+    END""",
     """CREATE TRIGGER removed AFTER DELETE ON checkpoints BEGIN
         UPDATE totals SET bytes = bytes - OLD.bytes;
-        UPDATE checkpoints SET children = children - 1 WHERE number = OLD.parent;
+        UPDATE checkpoints SET shared_tokens =
+            (SELECT coalesce(max(start_tokens), 0) FROM checkpoints WHERE parent = OLD.parent)
+            WHERE number = OLD.parent;
     END""",
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",

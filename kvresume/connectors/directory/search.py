@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kvresume.bridge.keys import Prefixes
-from kvresume.bridge.layout import Kind, Layout
+from kvresume.bridge.layout import Layout
 
 _ANCHORS_PER_QUERY = 500
 
@@ -44,7 +44,7 @@ class Search:
         yield from self.past_boundary()
         if self.boundary and not self._layout.has_state:
             yield self.boundary
-        if any(group.kind is not Kind.FULL for group in self._layout.groups):
+        if not self._layout.resumes_anywhere:
             anchors = range(0, self.shared_tokens, self._step)
             for start in reversed(range(0, len(anchors), _ANCHORS_PER_QUERY)):
                 yield from self._ending_after(anchors[start : start + _ANCHORS_PER_QUERY])
@@ -69,7 +69,7 @@ class Search:
         for end, key in reversed(list(zip(ends, self._prefixes.keys(ends), strict=True))):
             row = self._db.execute(
                 """SELECT number FROM checkpoints WHERE anchor = ? AND num_tokens = ? AND key = ?
-                AND writer IS NULL AND (state_bytes > 0) = ?""",
+                AND writer IS NULL AND kept_tokens = num_tokens AND has_state = ?""",
                 (anchor_keys[end - end % self._step], end, key, self._layout.has_state),
             ).fetchone()
             if row:

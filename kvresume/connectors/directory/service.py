@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from kvresume.bridge.accounting import SaveOutcome
 from kvresume.bridge.keys import Prefixes, Prompt
+from kvresume.bridge.layout import Layout
 from kvresume.bridge.manifest import MANIFEST_ID_BYTES, Page
 from kvresume.bridge.messages import (
     Abandon,
@@ -18,6 +19,9 @@ from kvresume.bridge.messages import (
     DirectoryCommand,
     DirectoryEvent,
     Drop,
+    Expect,
+    Forget,
+    Keep,
     Lookup,
     Planned,
     PlanSave,
@@ -51,20 +55,27 @@ class DirectoryService:
         directory: SqliteDirectory,
         prefixes_of: Callable[[Prompt], Prefixes | None],
         loop: asyncio.AbstractEventLoop,
+        thread: JobThread,
         reply: Callable[[DirectoryEvent], None],
+        cached_layout: Layout | None,
     ) -> None:
-        """``prefixes_of`` returns None for a prompt that mustn't be cached."""
+        """``prefixes_of`` returns None for a prompt that mustn't be cached.
+
+        ``cached_layout`` is given if workers keep copies, and so need to know who uses which.
+        """
+        self._cached_layout = cached_layout
         self._directory = directory
         self._prefixes_of = prefixes_of
         self._loop = loop
         self._reply = reply
-        self.thread = JobThread("directory")
+        self.thread = thread
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._questions: dict[int, asyncio.Task[None]] = {}  # by holder
         self._leased: set[int] = set()
         self._saves: dict[int, _Save] = {}
         self._writers: dict[bytes, asyncio.Event] = {}  # by first key
+        self._is_catching_up = False
         self._warned_at = -math.inf
 
     def send(self, commands: Sequence[DirectoryCommand]) -> None:
@@ -90,6 +101,11 @@ class DirectoryService:
                     if holder in self._leased:
                         self._leased.remove(holder)
                         self._spawn(self._call(self._directory.release, holder))
+                case Expect() | Forget():
+                    self._directory.claims.note(command)
+                    if not self._is_catching_up:
+                        self._is_catching_up = True
+                        self._spawn(self._call(self._catch_up))
                 case Drop(manifest_id):
                     self._spawn(self._call(self._directory.drop, manifest_id))
                 case PlanSave(save_id):
@@ -101,6 +117,10 @@ class DirectoryService:
                     self._saves[save_id].pages.set_result(command.pages)
                 case Abandon(save_id) if save_id in self._saves:
                     self._saves.pop(save_id).task.cancel()
+
+    def _catch_up(self) -> None:
+        self._is_catching_up = False
+        self._directory.claims.catch_up()
 
     def _forget_save(self, save_id: int, _: object) -> None:
         self._saves.pop(save_id, None)
@@ -122,9 +142,13 @@ class DirectoryService:
                     self._directory.lookup,
                     question.holder,
                     prefixes,
+                    question.claim,
                     question.max_tokens,
                     question.known,
                 )
+            if self._cached_layout and checkpoint and checkpoint is not question.known:
+                sizes = checkpoint.object_sizes(self._cached_layout)
+                self._reply(Keep(question.claim.conversation, sizes))
             self._reply(Answered(question.ticket, checkpoint, shared_tokens))
         except Exception:
             self._reply(Unanswered(question.ticket))
@@ -144,8 +168,8 @@ class DirectoryService:
                 return
             plan = answer
             self._writers[plan.first_key] = asyncio.Event()
-            first_blocks = [blocks.start for blocks in plan.blocks]
-            self._reply(Planned(command.save_id, manifest_id, first_blocks))
+            is_whole = plan.num_tokens == prefixes.num_tokens
+            self._reply(Planned(command.save_id, manifest_id, plan.blocks, is_whole))
             published = await self._call(self._directory.publish, plan, prefixes, await pages)
             outcome = SaveOutcome.PUBLISHED if published else SaveOutcome.PARENT_GONE
         finally:

@@ -1,14 +1,15 @@
-"""The directory on SQLite: a tree of checkpoints, evicted leaf by leaf.
+"""The directory on SQLite: a tree of checkpoints.
 
 Calls block, and must come from one thread at a time. Engines on one host can share the file.
 """
 
 import itertools
+import math
 import sqlite3
 import time
 import uuid
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from kvresume.bridge.accounting import SaveOutcome
 from kvresume.bridge.keys import Prefixes
@@ -23,7 +24,9 @@ from kvresume.bridge.manifest import (
     decode_manifest,
     encode_manifest,
 )
-from kvresume.bridge.messages import PlanSave
+from kvresume.bridge.messages import Claim, PlanSave
+from kvresume.connectors.directory.claims import Claims
+from kvresume.connectors.directory.eviction import Eviction, Moment
 from kvresume.connectors.directory.schema import transaction
 from kvresume.connectors.directory.search import Match, Search
 from kvresume.connectors.log import logger
@@ -39,6 +42,7 @@ class Plan:
     manifest_id: bytes
     parent_id: bytes | None
     start_tokens: int
+    num_tokens: int
     blocks: list[range]
     """By group: the positions in its block table that it stores."""
     conversation: str
@@ -52,8 +56,9 @@ class Overlap:
     first_key: bytes
 
 
-class _StoreFullError(Exception):
-    pass
+class _NoRoomError(Exception):
+    def __init__(self, outcome: SaveOutcome) -> None:
+        self.outcome = outcome
 
 
 class SqliteDirectory:
@@ -65,11 +70,12 @@ class SqliteDirectory:
         model: str,
         owner: str,
         capacity_bytes: int,
-        page_costs: Sequence[int],
-        count_own_size: bool,
+        page_costs: Sequence[Sequence[int]],
+        in_memory: bool,
+        clock: Callable[[], float],
         evicted: Callable[[list[bytes]], None],
     ) -> None:
-        """``page_costs`` is the room that a block of each group takes, over all ranks.
+        """``page_costs`` is the room that a page takes, by rank and then by group.
 
         ``evicted`` gets the ids of the objects that no checkpoint lists any more.
         """
@@ -77,9 +83,15 @@ class SqliteDirectory:
         self._layout = layout
         self._model = model
         self._owner = owner
-        self._capacity_bytes = capacity_bytes
         self._page_costs = page_costs
-        self._count_own_size = count_own_size
+        self._block_costs = [sum(costs) for costs in zip(*page_costs, strict=True)]
+        self.capacity_blocks = max(capacity_bytes, 0) // max(self._block_costs)
+        # Saving it again is then just a copy, and a reply's checkpoint has all that was evicted.
+        self.running_is_spare = in_memory and layout.resumes_anywhere
+        self.claims = Claims(db, owner, running_is_spare=self.running_is_spare)
+        self._eviction = Eviction(db, layout, capacity_bytes, count_own_size=not in_memory)
+        self._clock = clock
+        self._epoch, self._wall = time.time() - clock(), 0.0
         self._evicted = evicted
         self._writing: dict[bytes, bytes] = {}  # manifest id -> first key
         self._holders: set[int] = set()
@@ -89,12 +101,18 @@ class SqliteDirectory:
         self.used_bytes = 0
 
     def lookup(
-        self, holder: int, prefixes: Prefixes, max_tokens: int, known: Checkpoint | None = None
+        self,
+        holder: int,
+        prefixes: Prefixes,
+        claim: Claim,
+        max_tokens: int,
+        known: Checkpoint | None = None,
     ) -> tuple[Checkpoint | None, int]:
         """The longest checkpoint, and how far the prompt follows a stored one."""
         # Without states, a checkpoint of the whole prompt serves for all but its last token.
         limit_tokens = min(max_tokens + (not self._layout.has_state), prefixes.num_tokens)
         tried: set[Match] = set()
+        self.claims.catch_up()
         for _ in range(MAX_CANDIDATES):
             with transaction(self._db):
                 search = Search(self._db, self._layout, prefixes, limit_tokens)
@@ -108,7 +126,12 @@ class SqliteDirectory:
                     "INSERT OR IGNORE INTO leases VALUES (?, ?, ?)",
                     (self._owner, holder, match.number),
                 )
-                found = self._row(match.number)[0], min(match.num_tokens, max_tokens)
+                manifest_id, end_tokens, *_ = self._row(match.number)
+                # Where a conversation starts from another's checkpoint, more are likely to.
+                lasts = claim.turn == 0 and match.num_tokens == end_tokens
+                kept = replace(claim, turn=None) if lasts else claim
+                self.claims.add(kept, match.number, is_own=False)
+                found = manifest_id, min(match.num_tokens, max_tokens)
                 is_known = known is not None and found == (known.id, known.num_tokens)
                 rows = [] if is_known else self._chain(match.number)
             tried.add(match)
@@ -143,14 +166,15 @@ class SqliteDirectory:
     ) -> Plan | Overlap | SaveOutcome:
         """Make room for the pages of ``prefixes`` that aren't stored yet."""
         self._clean_up()
+        self.claims.catch_up()
         object_ids: list[bytes] = []
         try:
             with transaction(self._db):
                 plan = self._plan(manifest_id, prefixes, save)
-                if isinstance(plan, Plan) and not self._make_room(object_ids):
-                    raise _StoreFullError  # rolls back: nothing is evicted in vain
-        except _StoreFullError:
-            return SaveOutcome.STORE_FULL
+                if isinstance(plan, Plan):
+                    plan = self._fit(plan, prefixes, save.claim, object_ids)
+        except _NoRoomError as error:  # it has rolled back, so nothing is evicted in vain
+            return error.outcome
         if isinstance(plan, Plan):
             self._writing[manifest_id] = plan.first_key
         self._removed(object_ids)
@@ -158,7 +182,7 @@ class SqliteDirectory:
 
     def publish(self, plan: Plan, prefixes: Prefixes, pages: list[list[list[Page]]]) -> bool:
         """Returns False if its parent was dropped meanwhile. ``pages`` go by rank, then group."""
-        layout, start, end = self._layout, plan.start_tokens, prefixes.num_tokens
+        layout, start, end = self._layout, plan.start_tokens, plan.num_tokens
         groups = tuple(
             GroupPages(
                 first_block=blocks.start,
@@ -177,8 +201,8 @@ class SqliteDirectory:
             plan.conversation,
             groups,
         )
-        step = layout.boundary_tokens
-        boundaries = list(prefixes.keys(range(start + step, end + 1, step)))
+        ends = range(start + layout.boundary_tokens, end + 1, layout.boundary_tokens)
+        boundaries = list(zip(prefixes.keys(ends), ends, strict=True))
         with transaction(self._db):
             number = self._number(plan.manifest_id)
             if number is None:
@@ -186,15 +210,12 @@ class SqliteDirectory:
             db = self._db
             db.execute("INSERT INTO manifests VALUES (?, ?)", (number, encode_manifest(manifest)))
             db.executemany(
-                "INSERT INTO boundaries VALUES (?, ?)", [(key, number) for key in boundaries]
+                "INSERT INTO boundaries VALUES (?, ?, ?)",
+                [(key, number, num_tokens) for key, num_tokens in boundaries],
             )
             db.executemany(
-                "INSERT INTO objects VALUES (?, ?, ?)",
-                [
-                    (number, identifier, group.is_state)
-                    for group, stored in zip(layout.groups, groups, strict=True)
-                    for identifier in stored.object_ids()
-                ],
+                "INSERT INTO objects VALUES (?, ?, ?, ?, ?)",
+                [(number, *row) for row in self._object_rows(groups)],
             )
             db.execute("UPDATE checkpoints SET writer = NULL WHERE number = ?", (number,))
         del self._writing[plan.manifest_id]
@@ -210,19 +231,21 @@ class SqliteDirectory:
                 SELECT number FROM family""",
                 (manifest_id,),
             ).fetchall()
-            object_ids = [item for (number,) in rows for item in self._remove(number)]
+            object_ids = [item for (number,) in rows for item in self._eviction.remove(number)]
         self._removed(object_ids)
 
     def recover(self, is_alive: Callable[[str], bool]) -> None:
         """Forget dead engines' leases and saves, and evict down to the cap. Sweep afterwards."""
         with transaction(self._db):
             owners = self._db.execute(
-                "SELECT owner FROM leases UNION SELECT writer FROM checkpoints WHERE writer NOTNULL"
+                """SELECT owner FROM leases UNION SELECT owner FROM standings
+                UNION SELECT writer FROM checkpoints WHERE writer NOTNULL"""
             ).fetchall()
             dead = [(owner,) for (owner,) in owners if not is_alive(owner)]
             self._db.executemany("DELETE FROM leases WHERE owner = ?", dead)
+            self._db.executemany("DELETE FROM standings WHERE owner = ?", dead)
             self._db.executemany("DELETE FROM checkpoints WHERE writer = ?", dead)
-            self._make_room([])
+            self._eviction.make_room([], self._moment())
         self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         self._removed([])
 
@@ -234,6 +257,7 @@ class SqliteDirectory:
     def close(self) -> None:
         try:
             self._db.execute("DELETE FROM leases WHERE owner = ?", (self._owner,))
+            self._db.execute("DELETE FROM standings WHERE owner = ?", (self._owner,))
         finally:
             self._db.close()
 
@@ -246,24 +270,37 @@ class SqliteDirectory:
             self.drop(manifest_id)
             self._abandoned.remove(manifest_id)
 
+    def _object_rows(self, groups: Sequence[GroupPages]) -> Iterator[tuple[bytes, bool, int, int]]:
+        """Each one's id, whether it is a state, its first token and the room that it takes."""
+        for index, (group, stored) in enumerate(zip(self._layout.groups, groups, strict=True)):
+            for costs, pages in zip(self._page_costs, stored.ranks, strict=True):
+                block = stored.first_block
+                for identifier, own in itertools.groupby(page.object_id for page in pages):
+                    count = len(list(own))
+                    start_tokens, block = block * group.block_tokens, block + count
+                    yield identifier, group.is_state, start_tokens, count * costs[index]
+
     def _parse(
-        self, rows: list[tuple[bytes, bytes]], end_tokens: int, prefixes: Prefixes
+        self, rows: list[tuple[bytes, int, bytes]], end_tokens: int, prefixes: Prefixes
     ) -> list[Manifest] | None:
         """The chain, oldest first. A damaged manifest is dropped instead."""
+        ends = sorted({end_tokens, *(start for _, start, _ in rows if 0 < start < end_tokens)})
+        keys = dict(zip(ends, prefixes.keys(ends), strict=True))
         chain = []
-        for index, (manifest_id, encoded) in enumerate(rows):
+        for index, (manifest_id, start_tokens, encoded) in enumerate(rows):
             try:
                 manifest = decode_manifest(encoded)
-                check_manifest(manifest, end_tokens, prefixes, self._layout)
+                check_manifest(manifest, end_tokens, keys[end_tokens], self._layout)
                 parent_id = rows[index + 1][0] if index + 1 < len(rows) else None
-                if (manifest.id, manifest.parent) != (manifest_id, parent_id):
+                place = manifest_id, parent_id, start_tokens
+                if (manifest.id, manifest.parent, manifest.start_tokens) != place:
                     raise ManifestError("it is listed in the wrong place")
             except ManifestError as error:
                 logger.warning("dropping a damaged manifest: %s", error)
                 self.drop(manifest_id)
                 return None
             chain.append(manifest)
-            end_tokens = manifest.start_tokens
+            end_tokens = start_tokens
         return chain[::-1]
 
     def _plan(
@@ -281,34 +318,62 @@ class SqliteDirectory:
         )
         if longest and is_stored:
             self._touch(longest.number)
+            self.claims.add(save.claim, longest.number, is_own=True)
             return SaveOutcome.ALREADY_STORED
         first_key = prefixes.key(min(start_tokens + step, num_tokens))
         if first_key in self._writing.values():
             return Overlap(first_key)
         conversation = save.prompt.conversation or self._conversation(longest, prefixes)
-        sizes = [len(new) * cost for new, cost in zip(blocks, self._page_costs, strict=True)]
-        now = time.time()
-        self._db.execute(
-            """INSERT INTO checkpoints (id, parent, writer, anchor, num_tokens, key, model, salt,
-                conversation, bytes, state_bytes, created_at, used_at)
-            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+        plan = Plan(
+            manifest_id, parent_id, start_tokens, num_tokens, blocks, conversation, first_key
+        )
+        row = self._db.execute(
+            """INSERT INTO checkpoints (id, parent, writer, start_tokens, model, salt, conversation,
+                has_state, created_at, used_at, anchor, key, num_tokens, kept_tokens, bytes)
+            VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?9, ?10, ?11, ?12, ?12, ?13)""",
             (
-                manifest_id,
-                parent.number if parent else None,
-                self._owner,
-                prefixes.key(num_tokens - num_tokens % step),
-                num_tokens,
-                prefixes.key(num_tokens),
-                self._model,
-                prefixes.salt,
-                conversation,
-                sum(sizes),
-                sum(itertools.compress(sizes, (group.is_state for group in layout.groups))),
-                now,
-                now,
+                *(manifest_id, parent.number if parent else None, self._owner, start_tokens),
+                *(self._model, prefixes.salt, conversation, layout.has_state, self._moment().wall),
+                *self._extent(plan, prefixes),
             ),
         )
-        return Plan(manifest_id, parent_id, start_tokens, blocks, conversation, first_key)
+        assert row.lastrowid
+        self.claims.add(save.claim, row.lastrowid, is_own=True)
+        self.claims.supersede(save.claim)
+        return plan
+
+    def _extent(self, plan: Plan, prefixes: Prefixes) -> tuple[bytes, bytes, int, int]:
+        """Its anchor, key, tokens and bytes."""
+        end = plan.num_tokens
+        anchor, key = prefixes.keys([end - end % self._layout.boundary_tokens, end])
+        return anchor, key, end, self._size_bytes(plan.blocks)
+
+    def _size_bytes(self, blocks: Sequence[range]) -> int:
+        return sum(len(own) * cost for own, cost in zip(blocks, self._block_costs, strict=True))
+
+    def _fit(self, plan: Plan, prefixes: Prefixes, claim: Claim, object_ids: list[bytes]) -> Plan:
+        """Evict for it. If there is room only for its start, and that is of use, cut it there."""
+        layout, moment, size_bytes = self._layout, self._moment(), self._size_bytes(plan.blocks)
+        is_too_large = size_bytes > self._eviction.capacity_bytes
+        if is_too_large and not claim.turn:  # it would empty the store, and may never be back
+            raise _NoRoomError(SaveOutcome.STORE_FULL)
+        self.claims.expire(moment.now)
+        rank = self.claims.rank(claim, moment.now)
+        if not (excess_bytes := self._eviction.make_room(object_ids, moment, rank)):
+            return plan
+        step = layout.boundary_tokens
+        step_bytes = self._size_bytes([group.live_blocks(step) for group in layout.groups])
+        end = plan.start_tokens + (size_bytes - excess_bytes) // step_bytes * step
+        if end <= plan.start_tokens or not layout.resumes_anywhere:
+            raise _NoRoomError(SaveOutcome.STORE_FULL if is_too_large else SaveOutcome.OUTRANKED)
+        blocks = [group.missing_blocks(plan.start_tokens, end) for group in layout.groups]
+        plan = replace(plan, num_tokens=end, blocks=blocks)
+        self._db.execute(
+            """UPDATE checkpoints SET (anchor, key, num_tokens, kept_tokens, bytes)
+            = (?1, ?2, ?3, ?3, ?4) WHERE id = ?5""",
+            (*self._extent(plan, prefixes), plan.manifest_id),
+        )
+        return plan
 
     def _conversation(self, longest: Match | None, prefixes: Prefixes) -> str:
         """Extending all of a checkpoint continues its conversation. Branching off starts one."""
@@ -318,59 +383,19 @@ class SqliteDirectory:
                 return conversation
         return uuid.uuid4().hex
 
-    def _make_room(self, object_ids: list[bytes]) -> bool:
-        while self._used_bytes() > self._capacity_bytes:
-            row = self._db.execute(
-                """SELECT number, children FROM checkpoints
-                WHERE (children = 0 OR state_bytes > 0) AND writer IS NULL
-                AND NOT EXISTS (SELECT 1 FROM leases WHERE checkpoint = number)
-                ORDER BY used_at LIMIT 1"""
-            ).fetchone()
-            if row is None:
-                return False
-            number, children = row
-            object_ids += self._remove_state(number) if children else self._remove(number)
-        return True
-
-    def _used_bytes(self) -> int:
-        page_bytes, own_bytes = self._db.execute(
-            """SELECT bytes, (page_count - freelist_count) * page_size
-            FROM totals, pragma_page_count, pragma_freelist_count, pragma_page_size"""
-        ).fetchone()
-        return int(page_bytes + own_bytes * self._count_own_size)
-
-    def _remove(self, number: int) -> list[bytes]:
-        rows = self._db.execute(
-            "SELECT CAST(id AS BLOB) FROM objects WHERE checkpoint = ?", (number,)
-        ).fetchall()
-        self._db.execute("DELETE FROM checkpoints WHERE number = ?", (number,))
-        return list(itertools.chain.from_iterable(rows))
-
-    def _remove_state(self, number: int) -> list[bytes]:
-        """Nothing can resume at its end any more. Its other pages go on serving its children."""
-        rows = self._db.execute(
-            "DELETE FROM objects WHERE checkpoint = ? AND is_state RETURNING CAST(id AS BLOB)",
-            (number,),
-        ).fetchall()
-        self._db.execute(
-            "UPDATE checkpoints SET bytes = bytes - state_bytes, state_bytes = 0 WHERE number = ?",
-            (number,),
-        )
-        return list(itertools.chain.from_iterable(rows))
-
     def _removed(self, object_ids: list[bytes]) -> None:
         if object_ids:
             self._evicted(object_ids)
-        self.used_bytes = self._used_bytes()
+        self.used_bytes = self._eviction.used_bytes()
 
-    def _chain(self, number: int) -> list[tuple[bytes, bytes]]:
-        """Each id and encoded manifest, from this checkpoint back to its root."""
+    def _chain(self, number: int) -> list[tuple[bytes, int, bytes]]:
+        """Each id, start and encoded manifest, from this checkpoint back to its root."""
         return self._db.execute(
-            """WITH RECURSIVE chain (number, parent, id) AS (
-                SELECT number, parent, id FROM checkpoints WHERE number = ?
-                UNION SELECT c.number, c.parent, c.id FROM checkpoints c
+            """WITH RECURSIVE chain (number, parent, id, start_tokens) AS (
+                SELECT number, parent, id, start_tokens FROM checkpoints WHERE number = ?
+                UNION SELECT c.number, c.parent, c.id, c.start_tokens FROM checkpoints c
                     JOIN chain ON c.number = chain.parent)
-            SELECT id, coalesce(CAST(manifest AS BLOB), x'') FROM chain
+            SELECT id, start_tokens, coalesce(CAST(manifest AS BLOB), x'') FROM chain
             LEFT JOIN manifests ON checkpoint = number ORDER BY number DESC""",
             (number,),
         ).fetchall()
@@ -387,5 +412,10 @@ class SqliteDirectory:
 
     def _touch(self, number: int) -> None:
         """Its ancestors need no touch: what it needs of them can't be evicted before it is."""
-        query = "UPDATE checkpoints SET used_at = ? WHERE number = ?"
-        self._db.execute(query, (time.time(), number))
+        query = "UPDATE checkpoints SET is_dead = 0, used_at = ? WHERE number = ?"
+        self._db.execute(query, (self._moment().wall, number))
+
+    def _moment(self) -> Moment:
+        now = self._clock()
+        self._wall = max(self._epoch + now, math.nextafter(self._wall, math.inf))  # so, no ties
+        return Moment(now, self._wall)

@@ -19,6 +19,7 @@ from kvresume.connectors.lmcache.folder import sweep
 MAX_JOURNAL_BYTES = 16 * 2**20
 JOURNAL_SLACK_BYTES = 128 * 2**10
 """For the journal's index, and for the transaction that takes the journal over its limit."""
+Clock = Callable[[], float]
 Evicted = Callable[[list[bytes]], None]
 
 
@@ -49,7 +50,7 @@ class OpenStore:
 
 @retry_when_busy
 def open_folder(
-    folder: Path, capacity_bytes: int, layout: Layout, model: str, evicted: Evicted
+    folder: Path, capacity_bytes: int, layout: Layout, model: str, clock: Clock, evicted: Evicted
 ) -> OpenStore:
     file, pages, owners = folder / "directory.sqlite", folder / "pages", folder / "owners"
     journal_bytes = min(capacity_bytes // 16, MAX_JOURNAL_BYTES)
@@ -68,8 +69,9 @@ def open_folder(
             model=model,
             owner=owner.name,
             capacity_bytes=capacity_bytes - journal_bytes - JOURNAL_SLACK_BYTES,
-            page_costs=[sum(sizes) for sizes in zip(*layout.page_bytes, strict=True)],
-            count_own_size=True,
+            page_costs=layout.page_bytes,
+            in_memory=False,
+            clock=clock,
             evicted=evicted,
         )
         resources.callback(directory.close)
@@ -79,21 +81,28 @@ def open_folder(
         return OpenStore(directory, capacity_bytes, folder, use_folder, resources.pop_all())
 
 
-def open_memory(rank_bytes: int, layout: Layout, model: str, evicted: Evicted) -> OpenStore:
+def open_memory(
+    rank_bytes: int, layout: Layout, model: str, clock: Clock, evicted: Evicted
+) -> OpenStore:
     """Pages stay in host memory until the directory evicts them.
 
     Each has an object the size of its rank's largest page, and no rank may run out of those.
     """
     capacity_bytes = rank_bytes * layout.num_ranks
     page_cost = aligned(max(map(max, layout.page_bytes))) * layout.num_ranks
+    page_costs = [[0] * len(layout.groups) for _ in layout.page_bytes]
+    for index in range(len(layout.groups)):  # one rank's page stands for the whole block
+        holders = [rank for rank, sizes in enumerate(layout.page_bytes) if sizes[index]]
+        page_costs[holders[0]][index] = page_cost
     directory = SqliteDirectory(
         connect(None, 0),
         layout,
         model=model,
         owner="",
         capacity_bytes=capacity_bytes,
-        page_costs=[page_cost] * len(layout.groups),
-        count_own_size=False,
+        page_costs=page_costs,
+        in_memory=True,
+        clock=clock,
         evicted=evicted,
     )
     store = OpenStore(directory, capacity_bytes)

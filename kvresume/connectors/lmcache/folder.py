@@ -31,7 +31,7 @@ class FolderError(OSError):
 class PageFolder:
     """Blocking reads and writes for one thread.
 
-    The loader and the writer each have their own, so that reads never queue behind writes.
+    Each thread has its own, so that reads never queue behind writes.
     """
 
     def __init__(self, path: Path, owner: str, rank: int, host: HostMemory) -> None:

@@ -2,10 +2,11 @@
 
 import itertools
 import logging
+import math
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from lmcache.v1.distributed.api import MemoryLayoutDesc, ObjectKey
 from lmcache.v1.distributed.config import L1ManagerConfig, L1MemoryManagerConfig
 from lmcache.v1.distributed.l1_manager.factory import create_l1_managers
 
+from kvresume.bridge.shelves import Shelves
 from kvresume.connectors.lmcache.alignment import ALIGN_BYTES, aligned
 
 
@@ -34,6 +36,8 @@ class HostObject:
     data: torch.Tensor
     holds: int = 1
     in_folder: bool = False
+    prefetched: bool = False
+    """It was read ahead, and no restore has used it yet."""
 
 
 class HostMemory:
@@ -43,7 +47,9 @@ class HostMemory:
     and evict ourselves. All methods may be called from any thread.
     """
 
-    def __init__(self, capacity_bytes: int, *, keep_copies: bool) -> None:
+    def __init__(
+        self, capacity_bytes: int, clock: Callable[[], float], *, keep_copies: bool
+    ) -> None:
         # Named shared memory, the default, would outlive a crash.
         memory = L1MemoryManagerConfig(
             capacity_bytes, use_lazy=False, align_bytes=ALIGN_BYTES, shm_name=""
@@ -56,8 +62,23 @@ class HostMemory:
         self._changed = threading.Condition()
         self._serials = itertools.count()
         self._objects: dict[bytes, HostObject] = {}
-        self._evictable: OrderedDict[bytes, HostObject] = OrderedDict()
+        self._clock = clock
+        self._shelves = Shelves()
+        self._prefetched_bytes = 0
         self.used_bytes = 0
+
+    @contextmanager
+    def shelves(self) -> Iterator[Shelves]:
+        with self._changed:
+            yield self._shelves
+
+    def keep(self, conversation: int, sizes: Mapping[bytes, int]) -> None:
+        with self._changed:
+            self._shelves.keep(conversation, sizes, sizes.keys() & self._objects.keys())
+
+    def absent_bytes(self, sizes: Mapping[bytes, int]) -> int:
+        with self._changed:
+            return sum(size for object_id, size in sizes.items() if object_id not in self._objects)
 
     def find(self, object_id: bytes) -> HostObject | None:
         """The object, held."""
@@ -69,25 +90,59 @@ class HostMemory:
 
     def allocate(self, object_id: bytes, size_bytes: int, wait_seconds: float) -> HostObject | None:
         """A new object, held, or None if no room came free in time."""
-        # LMCache's key is a serial, since a deleted object of the same id may still be held.
-        key = ObjectKey(next(self._serials).to_bytes(8), "kvresume", 0)
-        layout = MemoryLayoutDesc([torch.Size([size_bytes])], [torch.uint8])
         deadline = time.monotonic() + wait_seconds
         with self._changed:
-            while (memory := self._l1.reserve_write([key], [False], layout)[key][1]) is None:
-                if self._evictable:
-                    self.delete([next(iter(self._evictable))])
-                elif not self._changed.wait(deadline - time.monotonic()):
+            while (item := self._reserve(object_id, size_bytes, -math.inf)) is None:
+                if not self._changed.wait(deadline - time.monotonic()):
                     return None
-            self._l1.finish_write([key])
-            self.used_bytes += aligned(size_bytes)
-            self._objects[object_id] = HostObject(object_id, key, memory, memory.tensor)
-            return self._objects[object_id]
+            self._shelves.withdraw(object_id)
+            self._unlist(object_id)  # the prefetcher may have brought it meanwhile
+            self._objects[object_id] = item
+            return item
+
+    def allocate_absent(self, batch_bytes: int, ahead_bytes: int) -> list[HostObject]:
+        """Room for what the next conversation lacks. ``find`` doesn't see it until ``adopt``.
+
+        Conversations that are due later are evicted for it until ``ahead_bytes`` are read ahead.
+        """
+        items: list[HostObject] = []
+        with self._changed:
+            rank, sizes = self._shelves.next_absent(self._clock()) or (math.inf, {})
+            for object_id, size_bytes in sizes.items():
+                batch_bytes -= size_bytes
+                may_evict = self._prefetched_bytes + size_bytes <= ahead_bytes
+                if batch_bytes < 0 and items:
+                    break
+                item = self._reserve(object_id, size_bytes, rank if may_evict else math.inf)
+                if item is None:
+                    break
+                self._shelves.withdraw(object_id)  # so one that can't be read is tried only once
+                self._prefetched_bytes += size_bytes
+                item.prefetched = True
+                items.append(item)
+        return items
+
+    def adopt(self, items: Sequence[HostObject]) -> None:
+        """Ends their hold. One that a restore has read meanwhile isn't needed."""
+        with self._changed:
+            for item in items:
+                if item.in_folder and item.id in self._shelves and item.id not in self._objects:
+                    self._shelves.withdraw(item.id)
+                    self._objects[item.id] = item
+            self.release(items)
+
+    def was_prefetched(self, item: HostObject) -> bool:
+        """True only the first time."""
+        with self._changed:
+            prefetched, item.prefetched = item.prefetched, False
+            self._prefetched_bytes -= prefetched * len(item.data)
+            return prefetched
 
     def hold(self, item: HostObject) -> None:
         with self._changed:
             item.holds += 1
-            self._evictable.pop(item.id, None)
+            if self._objects.get(item.id) is item:
+                self._shelves.withdraw(item.id)
 
     def release(self, items: Iterable[HostObject]) -> None:
         with self._changed:
@@ -99,7 +154,7 @@ class HostMemory:
                 if self._objects.get(item.id) is not item:
                     self._free(item)
                 elif item.in_folder and self._keep_copies:
-                    self._evictable[item.id] = item
+                    self._shelves.offer(item.id)
                 elif item.in_folder:
                     self.delete([item.id])
             self._changed.notify_all()
@@ -108,15 +163,31 @@ class HostMemory:
         """The memory of a held object comes free with its last release."""
         with self._changed:
             for object_id in object_ids:
-                self._evictable.pop(object_id, None)
-                item = self._objects.pop(object_id, None)
-                if item and not item.holds:
-                    self._free(item)
+                self._shelves.remove(object_id)
+                self._unlist(object_id)
             self._changed.notify_all()
 
     def close(self) -> None:
         self._l1.close()
 
+    def _reserve(self, object_id: bytes, size_bytes: int, later_than: float) -> HostObject | None:
+        # LMCache's key is a serial, since a deleted object of the same id may still be held.
+        key = ObjectKey(next(self._serials).to_bytes(8), "kvresume", 0)
+        layout = MemoryLayoutDesc([torch.Size([size_bytes])], [torch.uint8])
+        while (memory := self._l1.reserve_write([key], [False], layout)[key][1]) is None:
+            if (evicted_id := self._shelves.evict(self._clock(), later_than)) is None:
+                return None
+            self._unlist(evicted_id)
+        self._l1.finish_write([key])
+        self.used_bytes += aligned(size_bytes)
+        return HostObject(object_id, key, memory, memory.tensor)
+
+    def _unlist(self, object_id: bytes) -> None:
+        item = self._objects.pop(object_id, None)
+        if item and not item.holds:
+            self._free(item)
+
     def _free(self, item: HostObject) -> None:
+        self.was_prefetched(item)
         self._l1.delete([item.key])
         self.used_bytes -= aligned(len(item.data))

@@ -39,6 +39,11 @@ class HostBudget:
         return self.object_room_bytes // 2
 
     @property
+    def prefetch_bytes(self) -> int:
+        """The most that is read ahead at others' cost. With no limit, nothing would stay cached."""
+        return self.object_room_bytes // 2
+
+    @property
     def batch_bytes(self) -> int:
         return max(self._largest_object_bytes, min(MAX_BATCH_BYTES, self.object_room_bytes // 4))
 

@@ -1,7 +1,7 @@
 """Restores: folder -> host memory -> checksum -> reserved blocks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from kvresume.connectors.lmcache.host import HostMemory, HostObject
 from kvresume.connectors.log import logger
 from kvresume.connectors.pages import Batch, GroupCache, Mark, device_of, open_lane
 from kvresume.connectors.thread import JobThread
+from kvresume.connectors.transfers.speeds import Speeds
 
 
 def checksum(page: torch.Tensor) -> int:
@@ -25,6 +26,16 @@ class _Wanted:
     manifest_id: bytes
     page: Page
     block_id: int
+
+
+@dataclass
+class _Progress:
+    """Of one load. The sets hold object ids."""
+
+    unread_bytes: int
+    uncopied_bytes: int
+    read: set[bytes] = field(default_factory=set)
+    prefetched: set[bytes] = field(default_factory=set)
 
 
 class _DamagedError(Exception):
@@ -39,18 +50,22 @@ class Loader:
         caches: Mapping[int, GroupCache],
         host: HostMemory,
         batch_bytes: int,
+        speeds: Speeds,
         report: Callable[[Loaded], None],
     ) -> None:
         self._rank = rank
         self._caches = caches
         self._host = host
         self._batch_bytes = batch_bytes
+        self._speeds = speeds
         self._report = report
         self._lane = open_lane(device_of(caches), batch_bytes)
         self.folder: PageFolder | None = None
         self.thread = JobThread("load")
 
     def submit(self, job: Load, after: Mark) -> None:
+        with self._host.shelves() as shelves:
+            shelves.loading(job.conversation)
         self.thread.submit(partial(self._run, job, after))
 
     def _run(self, job: Load, after: Mark) -> None:
@@ -59,7 +74,7 @@ class Loader:
             if job.segments is not None:
                 if job.from_store:
                     self._forget_copies(job.segments)
-                report = Loaded(job.request_id, self._rank, True, *self._load(job.segments, after))
+                report = self._load(job, job.segments, after)
         except _DamagedError as error:
             report = Loaded(job.request_id, self._rank, False, damaged_manifest=error.manifest_id)
         except FolderError as error:
@@ -71,9 +86,10 @@ class Loader:
         if self.folder:  # a published page is in it
             self._host.delete({page.object_id for s in segments for page in s.pages[self._rank]})
 
-    def _load(self, segments: Sequence[Segment], after: Mark) -> tuple[int, int]:
-        """Returns the bytes that came from host memory, and from the folder."""
-        host_bytes = store_bytes = 0
+    def _load(self, job: Load, segments: Sequence[Segment], after: Mark) -> Loaded:
+        pages = [page for segment in segments for page in segment.pages[self._rank]]
+        unread_bytes = self._host.absent_bytes({p.object_id: p.object_bytes for p in pages})
+        progress = _Progress(unread_bytes, sum(page.length for page in pages))
         for group, cache in self._caches.items():
             wanted = [
                 _Wanted(segment.manifest_id, *entry)
@@ -81,31 +97,40 @@ class Loader:
                 if segment.group == group
                 for entry in zip(segment.pages[self._rank], segment.block_ids, strict=True)
             ]
-            from_folder: set[bytes] = set()
             batch_pages = self._batch_bytes // cache.page_bytes
             done = 0
             while done < len(wanted):
-                done += self._load_batch(
-                    cache, wanted[done : done + batch_pages], from_folder, after
-                )
-            store_pages = sum(entry.page.object_id in from_folder for entry in wanted)
-            store_bytes += store_pages * cache.page_bytes
-            host_bytes += (len(wanted) - store_pages) * cache.page_bytes
-        return host_bytes, store_bytes
+                # What is loaded already is lost with the rest, so the whole recompute counts.
+                if self._speeds.is_slower(
+                    progress.unread_bytes, progress.uncopied_bytes, job.recompute_seconds
+                ):
+                    return Loaded(job.request_id, self._rank, ok=False, declined=True)
+                done += self._load_batch(cache, wanted[done : done + batch_pages], progress, after)
+        from_store = progress.read | progress.prefetched
+        return Loaded(
+            job.request_id,
+            self._rank,
+            ok=True,
+            host_bytes=sum(page.length for page in pages if page.object_id not in from_store),
+            store_bytes=sum(page.length for page in pages if page.object_id in from_store),
+            prefetched_bytes=sum(p.length for p in pages if p.object_id in progress.prefetched),
+        )
 
     def _load_batch(
-        self, cache: GroupCache, wanted: list[_Wanted], from_folder: set[bytes], after: Mark
+        self, cache: GroupCache, wanted: list[_Wanted], progress: _Progress, after: Mark
     ) -> int:
         """Load as many of these pages as host memory has room for, and return how many."""
         held: dict[bytes, HostObject] = {}
         unread: list[HostObject] = []
         try:
             wanted = wanted[: self._hold(wanted, held, unread)]
+            progress.prefetched.update(i for i in held if self._host.was_prefetched(held[i]))
             if unread:
                 assert self.folder
-                for item, found in zip(unread, self.folder.read(unread), strict=True):
-                    item.in_folder = found
-                    from_folder.add(item.id)
+                self._speeds.read(self.folder, unread)
+                progress.read.update(item.id for item in unread)
+                progress.unread_bytes -= sum(len(item.data) for item in unread)
+            started_at = self._speeds.clock()
             absent = {item.id for item in unread if not item.in_folder}
             pages = []
             for entry in wanted:
@@ -120,6 +145,9 @@ class Loader:
                     raise _DamagedError(entry.manifest_id)
                 pages.append(data)
             self._lane.load(Batch(cache, [entry.block_id for entry in wanted], pages), after)
+            copied_bytes = len(wanted) * cache.page_bytes
+            self._speeds.copies.measured(copied_bytes, started_at, self._speeds.clock())
+            progress.uncopied_bytes -= copied_bytes
             return len(wanted)
         finally:
             self._host.delete(item.id for item in unread if not item.in_folder)

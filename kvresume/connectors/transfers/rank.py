@@ -1,14 +1,18 @@
-"""Hands a step's jobs to the loader and the saver, and collects their reports."""
+"""Hands a step's jobs to the loader, the saver and the prefetcher, and collects their reports."""
 
 import queue
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from kvresume.bridge.messages import (
     CancelStore,
     Capture,
     Delete,
+    Expect,
+    Forget,
+    Keep,
     Load,
     Store,
     UseFolder,
@@ -21,7 +25,9 @@ from kvresume.connectors.log import logger
 from kvresume.connectors.pages import GroupCache, device_of, mark_compute_stream
 from kvresume.connectors.transfers.budget import HostBudget
 from kvresume.connectors.transfers.loader import Loader
+from kvresume.connectors.transfers.prefetcher import Prefetcher
 from kvresume.connectors.transfers.saver import Saver
+from kvresume.connectors.transfers.speeds import Speeds
 
 CLOSE_SECONDS = 3.0
 
@@ -33,6 +39,7 @@ class RankTransfers:
         num_ranks: int,
         caches: Mapping[int, GroupCache],
         budget: HostBudget,
+        clock: Callable[[], float],
         *,
         keep_copies: bool,
     ) -> None:
@@ -40,10 +47,18 @@ class RankTransfers:
         self._rank = rank
         self._device = device_of(caches)
         self._reports: queue.SimpleQueue[WorkerReport] = queue.SimpleQueue()
-        self.host = HostMemory(budget.total_bytes, keep_copies=keep_copies)
-        self.loader = Loader(rank, caches, self.host, budget.batch_bytes, self._reports.put)
+        self.host = HostMemory(budget.total_bytes, clock, keep_copies=keep_copies)
+        self._keep_copies = keep_copies
+        speeds = Speeds(budget.batch_bytes, clock)
+        self.loader = Loader(rank, caches, self.host, budget.batch_bytes, speeds, self._reports.put)
         self.saver = Saver(rank, num_ranks, caches, self.host, budget, self._reports.put)
-        self.threads = (self.loader.thread, self.saver.copier, self.saver.writer)
+        self.prefetcher = Prefetcher(self.host, budget, speeds, self.loader.thread)
+        self.threads = (
+            self.loader.thread,
+            self.saver.copier,
+            self.saver.writer,
+            self.prefetcher.thread,
+        )
 
     def start(self, jobs: Sequence[WorkerJob]) -> None:
         """Call on the engine's thread before the forward pass, which the copies then overlap.
@@ -54,8 +69,17 @@ class RankTransfers:
         for job in jobs:
             match job:
                 case UseFolder(path, owner):
-                    self.loader.folder = PageFolder(Path(path), owner, self._rank, self.host)
-                    self.saver.folder = PageFolder(Path(path), owner, self._rank, self.host)
+                    folder = partial(PageFolder, Path(path), owner, self._rank, self.host)
+                    self.loader.folder, self.saver.folder = folder(), folder()
+                    self.prefetcher.folder = folder() if self._keep_copies else None
+                case Expect():
+                    with self.host.shelves() as shelves:
+                        shelves.expect(job)
+                case Forget(conversation, has_ended):
+                    with self.host.shelves() as shelves:
+                        shelves.forget(conversation, has_ended=has_ended)
+                case Keep(conversation, sizes):
+                    self.host.keep(conversation, sizes[self._rank])
                 case Load():
                     self.loader.submit(job, after)
                 case Store():
@@ -64,6 +88,7 @@ class RankTransfers:
                     self.saver.cancel(save_id)
                 case Delete(object_ids):
                     self.saver.delete(object_ids)
+        self.prefetcher.wake()
 
     def capture(self, jobs: Sequence[WorkerJob]) -> None:
         """Call on the engine's thread after the forward pass."""
@@ -79,9 +104,10 @@ class RankTransfers:
         return [self._reports.get() for _ in range(self._reports.qsize())]
 
     def close(self) -> None:
+        self.prefetcher.stop()
         deadline = time.monotonic() + CLOSE_SECONDS
         stopped = [thread.close(max(deadline - time.monotonic(), 0)) for thread in self.threads]
-        folders = (self.loader.folder, self.saver.folder)
+        folders = (self.loader.folder, self.saver.folder, self.prefetcher.folder)
         # Memory that a stuck call may still write is left to the end of the process.
         if all(stopped) and all(folder.close() for folder in folders if folder):
             self.host.close()

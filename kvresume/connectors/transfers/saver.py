@@ -146,6 +146,8 @@ class Saver:
                 save.failed |= batch_bytes == 0
                 return
             save.object_ids.append(identifier)
+            with self._host.shelves() as shelves:
+                shelves.add(save.job.conversation, identifier, size_bytes)
             batch_bytes += size_bytes
             num_pages -= object_pages
             yield _Packed(item, item.data[:used_bytes].split(page_bytes))

@@ -1,10 +1,11 @@
 """Chooses the token counts at which a request is checkpointed, and finds their blocks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvresume.bridge.layout import NULL_BLOCK, Kind, Layout
+from kvresume.bridge.messages import Claim
 from kvresume.bridge.saves import Saves
 from kvresume.connectors.vllm import compat
 from kvresume.connectors.vllm.namespace import Namespace
@@ -20,6 +21,7 @@ class _Running:
     request: Any
     namespace: bytes
     """What its KV is computed under."""
+    claim: Claim
     saved_tokens: int = 0
 
 
@@ -31,7 +33,10 @@ class Checkpoints:
         saves: Saves,
         pins: Pins,
         clock: Callable[[], float],
+        *,
+        running_is_spare: bool,
     ) -> None:
+        self._running_is_spare = running_is_spare
         self._layout = layout
         self._namespace = namespace
         self._saves = saves
@@ -44,8 +49,10 @@ class Checkpoints:
     def __len__(self) -> int:
         return len(self._running)
 
-    def admitted(self, request: Any, namespace: bytes, tables: Callable[[], Tables]) -> None:
-        self._running[request.request_id] = _Running(request, namespace)
+    def admitted(
+        self, request: Any, namespace: bytes, claim: Claim, tables: Callable[[], Tables]
+    ) -> None:
+        self._running[request.request_id] = _Running(request, namespace, claim)
         if request.num_tokens == request.num_prompt_tokens:  # else it was preempted in its reply
             self._prefilling[request.request_id] = tables
 
@@ -79,6 +86,8 @@ class Checkpoints:
         self.forget(request.request_id)
         if running is None or request.status.name == "FINISHED_ERROR":
             return
+        if self._running_is_spare:  # so the prompt's checkpoint may be gone already
+            running.saved_tokens = 0
         if not self._layout.has_state:
             self._save(running, compat.tokens_with_kv(request), tables, rewritten=False)
         # A state takes in the steps in flight too, of which only the first has a known token.
@@ -95,7 +104,7 @@ class Checkpoints:
         """
         size = self._layout.edge_tokens
         wanted = set()
-        if any(group.kind is not Kind.FULL for group in self._layout.groups):
+        if not self._layout.resumes_anywhere:
             wanted.add(compat.branch_tokens(request) // size * size)
         if self._layout.has_state:
             last = (request.num_prompt_tokens - 1) // size * size
@@ -123,7 +132,11 @@ class Checkpoints:
             return
         request = running.request
         prompt = prompt_of(request, num_tokens, running.namespace)
-        now = self._clock()
-        if save := self._saves.begin(request.request_id, prompt, tables, now, rewritten=rewritten):
+        claim, now = running.claim, self._clock()
+        if claim.turn == 0 and num_tokens <= compat.branch_tokens(request):
+            claim = replace(claim, turn=None)  # such as a system prompt, which others start from
+        if save := self._saves.begin(
+            request.request_id, prompt, claim, tables, now, rewritten=rewritten
+        ):
             self._pins.pin(save.id, save.block_ids)
             running.saved_tokens = len(save.prompt.tokens)

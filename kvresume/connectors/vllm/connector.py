@@ -17,6 +17,7 @@ from kvresume.bridge.messages import Load, Outbox
 from kvresume.connectors.log import logger
 from kvresume.connectors.loop import SideLoop
 from kvresume.connectors.status import StatusServer
+from kvresume.connectors.thread import JobThread
 from kvresume.connectors.vllm import compat, startup
 from kvresume.connectors.vllm.pins import Pins
 from kvresume.connectors.vllm.wire import RankReady, RankUnable, StepJobs, StepReports
@@ -33,7 +34,10 @@ Finished = tuple[bool, dict[str, Any] | None]
 
 
 class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
+    # A simulation replaces these.
     clock: Callable[[], float] = staticmethod(time.monotonic)
+    new_loop: Callable[[], Any] = SideLoop
+    new_thread: Callable[[str], Any] = JobThread
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
         super().__init__(vllm_config, role, *([kv_cache_config] if kv_cache_config else []))
@@ -103,7 +107,7 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
             # The scheduler reads this just after it has created us.
             transfer_config.kv_load_failure_policy = "recompute"
             logger.info("set kv_load_failure_policy to 'recompute': no load may fail a request")
-        self._side_loop = SideLoop()
+        self._side_loop = type(self).new_loop()
         if self.settings.status_port is not None:
             # Each data-parallel rank is an engine with a scheduler, and so a status, of its own.
             port = self.settings.status_port and (
@@ -142,6 +146,7 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
             self.settings,
             engine,
             self._side_loop,
+            type(self).new_thread("directory"),
             self._outbox,
             self._counters,
             self.clock,
@@ -251,7 +256,9 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
 
         if self.worker_side:
             self.worker_side.close()
-        self.worker_side = WorkerSide(self.settings, self._config, self._cache_config, kv_caches)
+        self.worker_side = WorkerSide(
+            self.settings, self._config, self._cache_config, kv_caches, self.clock
+        )
 
     def get_handshake_metadata(self) -> RankReady | RankUnable | None:
         if self._off_reason:  # the scheduler may not know: it sees one layer of each group

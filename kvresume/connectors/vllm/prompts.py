@@ -25,13 +25,6 @@ class _Embeddings:
                 yield position, row.data
 
 
-def hint(request: Any, name: str) -> object:
-    """From ``"kv_transfer_params": {"kvresume": {...}}``, which the client fills as it likes."""
-    params = getattr(request, "kv_transfer_params", None)
-    hints = params.get("kvresume") if isinstance(params, dict) else None
-    return hints.get(name) if isinstance(hints, dict) else None
-
-
 def is_cacheable(request: Any, vllm_config: Any) -> bool:
     if getattr(request, "resumable", False):
         return False  # streaming input rewrites its own tokens

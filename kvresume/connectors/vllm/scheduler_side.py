@@ -6,12 +6,15 @@ Nothing here blocks once the engine has started.
 import queue
 import sqlite3
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from kvresume.bridge.accounting import Counters
 from kvresume.bridge.admission import RestoreAdmission
+from kvresume.bridge.conversations import Conversation, Conversations
+from kvresume.bridge.hints import parse_hints
+from kvresume.bridge.keys import Prompt
 from kvresume.bridge.layout import Layout
 from kvresume.bridge.line import Line
 from kvresume.bridge.lookups import Lookups
@@ -20,6 +23,7 @@ from kvresume.bridge.messages import (
     Delete,
     DirectoryEvent,
     Evicted,
+    Keep,
     Loaded,
     Outbox,
     PartlyCopied,
@@ -32,17 +36,20 @@ from kvresume.bridge.messages import (
 from kvresume.bridge.restores import Restores
 from kvresume.bridge.saves import Saves
 from kvresume.bridge.waits import Waits
+from kvresume.bridge.warm import WarmSet
 from kvresume.connectors.directory.service import DirectoryService
 from kvresume.connectors.directory.store import OpenStore, open_folder, open_memory
 from kvresume.connectors.log import logger
 from kvresume.connectors.loop import SideLoop
+from kvresume.connectors.thread import JobThread
 from kvresume.connectors.vllm import compat
 from kvresume.connectors.vllm.checkpoints import Checkpoints
 from kvresume.connectors.vllm.gate import Gate, Verdict
 from kvresume.connectors.vllm.ledger import Ledger
 from kvresume.connectors.vllm.namespace import Namespace
 from kvresume.connectors.vllm.pins import Pins
-from kvresume.connectors.vllm.prompts import hint, is_cacheable, prompt_of
+from kvresume.connectors.vllm.prefills import Prefills
+from kvresume.connectors.vllm.prompts import is_cacheable, prompt_of
 from kvresume.connectors.vllm.wire import RankReady, StepReports
 from kvresume.settings import Settings
 
@@ -64,6 +71,7 @@ class Engine:
 @dataclass
 class _Tracked:
     request: Any
+    conversation: Conversation
     gpu_tokens: int = 0
     """Its GPU hit at the last poll, on an engine where that can end inside a block."""
     restored_tokens: int = 0
@@ -76,6 +84,7 @@ class SchedulerSide:
         settings: Settings,
         engine: Engine,
         side_loop: SideLoop,
+        thread: JobThread,
         outbox: Outbox,
         counters: Counters,
         clock: Callable[[], float],
@@ -86,6 +95,7 @@ class SchedulerSide:
         self._manager = engine.manager if engine.support.has("reservations") else None
         self._side_loop = side_loop
         self._outbox = outbox
+        self._counters = counters
         self._clock = clock
         self._inbox: queue.SimpleQueue[DirectoryEvent] = queue.SimpleQueue()
         self._requests: dict[str, _Tracked] = {}
@@ -97,21 +107,45 @@ class SchedulerSide:
             outbox.workers.append(self._store.use_folder)
         formats = [rank.page_format for rank in engine.ranks]
         self._namespace = Namespace(engine.vllm_config, engine.layout, formats, self._store.folder)
+        directory = self._store.directory
+        keeps_copies = bool(self._store.folder) and settings.host_mode == "cache"
         self.service = DirectoryService(
-            self._store.directory, self._namespace.prefixes_of, side_loop.loop, self._inbox.put
+            directory,
+            self._namespace.prefixes_of,
+            side_loop.loop,
+            thread,
+            self._inbox.put,
+            engine.layout if keeps_copies else None,
         )
+        store_blocks, pool_blocks = directory.capacity_blocks, engine.pool.num_gpu_blocks - 1
+        self.conversations = Conversations(
+            engine.layout, store_blocks, outbox, counters, tell_workers=keeps_copies
+        )
+        self.prefills = Prefills()
         self.pins = Pins(engine.pool)
         self.ledger: Ledger | None = None
         self.line = Line(
             self._choose_admission(),
             settings.max_wait,
+            WarmSet(
+                self.conversations,
+                store_blocks + directory.running_is_spare * pool_blocks // 2,
+                pool_blocks,
+            ),
             Waits(outbox, counters),
             counters,
             enforce=settings.admission == "on",
         )
         num_slots = min(rank.budget.num_slots for rank in engine.ranks)
         self.saves = Saves(engine.layout, num_slots, outbox, counters)
-        self.checkpoints = Checkpoints(engine.layout, self._namespace, self.saves, self.pins, clock)
+        self.checkpoints = Checkpoints(
+            engine.layout,
+            self._namespace,
+            self.saves,
+            self.pins,
+            clock,
+            running_is_spare=directory.running_is_spare,
+        )
         self.lookups = Lookups(
             settings.lookup_timeout, self.saves, outbox, counters, self.line.unsettle
         )
@@ -130,18 +164,24 @@ class SchedulerSide:
     def new_request(self, request: Any) -> None:
         """Also for a preempted request, which starts over."""
         self._receive()
-        self._requests.setdefault(request.request_id, _Tracked(request))
+        prompt = prompt_of(request, request.num_tokens, self._namespace.key)
+        if tracked := self._requests.get(request.request_id):
+            self.conversations.wait(tracked.conversation, self._clock())
+        else:
+            tracked = _Tracked(request, self._conversation_of(request, prompt))
+            self._requests[request.request_id] = tracked
         self.checkpoints.forget(request.request_id)
+        self.prefills.stop(request.request_id, self._clock())
         self._leave_ledger(request.request_id)
         look_up = (
             self._engine.support.has("restores")
             and not compat.skips_cache(request)
             and is_cacheable(request, self._engine.vllm_config)
         )
-        prompt = prompt_of(request, request.num_tokens, self._namespace.key)
         self.restores.begin(
             request.request_id,
             prompt,
+            tracked.conversation,
             self._clock(),
             look_up=look_up,
             resumed=request.num_preemptions > 0,
@@ -167,9 +207,8 @@ class SchedulerSide:
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
         request_id = request.request_id
         if external_tokens:
-            from_store = hint(request, "read_from") == "store"
-            tables = blocks.get_block_ids()
-            self.restores.start_copy(request_id, tables, external_tokens, from_store=from_store)
+            tables, seconds = blocks.get_block_ids(), self.prefills.cost.seconds(external_tokens)
+            self.restores.start_copy(request_id, tables, external_tokens, seconds)
             if self.ledger is not None:
                 self.ledger.loading(request_id)
         elif request_id in self.restores:
@@ -180,14 +219,19 @@ class SchedulerSide:
             if not restore.resumed:
                 tracked.restored_tokens = restore.restored_tokens
                 tracked.store_tokens = restore.store_tokens
-            wanted = hint(request, "save") is not False
-            if wanted and is_cacheable(request, self._engine.vllm_config):
+            conversation, now = tracked.conversation, self._clock()
+            hit_tokens = restore.local_tokens + restore.restored_tokens
+            self.conversations.run(conversation, hit_tokens, now)
+            self.prefills.admitted(request, hit_tokens, now)
+            if conversation.hints.stores:
                 get_tables = partial(compat.block_ids, self._engine.manager, request_id, blocks)
-                self.checkpoints.admitted(request, restore.prompt.namespace, get_tables)
+                self.checkpoints.admitted(
+                    request, restore.prompt.namespace, conversation.claim, get_tables
+                )
 
     def end_pass(self, step: Any) -> None:
         now = self._clock()
-        blocks_wanted = self.restores.end_pass(now)
+        blocks_wanted = self.restores.end_pass(now, is_idle=not step.num_scheduled_tokens)
         for request_id in step.preempted_req_ids or ():
             tracked = self._requests.get(request_id)
             is_queued = tracked and tracked.request.status.name == "PREEMPTED"
@@ -201,6 +245,8 @@ class SchedulerSide:
         if self.ledger is not None:
             self.ledger.end_pass(step.num_scheduled_tokens)
         self.checkpoints.scheduled(step)
+        if self.prefills:
+            self.prefills.end_pass(now)
         if self.saves and (blocks_wanted or self._stalling):
             for save_id in self.saves.late_pins(stalling=self._stalling):
                 if self.pins.withholds(save_id):
@@ -232,6 +278,8 @@ class SchedulerSide:
         tracked = self._requests.pop(request_id)
         if request_id in self.restores:
             self.restores.cancel(request_id)
+        self.prefills.stop(request_id, self._clock())
+        self.conversations.end(tracked.conversation, request.num_tokens, self._clock())
         self.checkpoints.finished(request, block_ids)
         self._flush()
         return tracked.restored_tokens, tracked.store_tokens
@@ -276,6 +324,7 @@ class SchedulerSide:
             "reservations": self.line.enforces,
             "copies_in_flight": self.restores.num_copies,
             "saves_pending": len(self.saves),
+            "conversations": len(self.conversations),
             "namespace": {"id": self._namespace.key[:8].hex(), "private": self._namespace.private},
             "layout": {
                 "groups": [
@@ -316,7 +365,9 @@ class SchedulerSide:
         model = str(engine.vllm_config.model_config.served_model_name)
         if folder:
             try:
-                return open_folder(folder, self._settings.store_size, engine.layout, model, evicted)
+                return open_folder(
+                    folder, self._settings.store_size, engine.layout, model, self._clock, evicted
+                )
             except (sqlite3.Error, OSError) as error:
                 logger.warning(
                     "using host memory only: the store in %s can't be used (%s). It is left as it "
@@ -325,7 +376,16 @@ class SchedulerSide:
                     error,
                 )
         room_bytes = min(rank.budget.object_room_bytes for rank in engine.ranks)
-        return open_memory(room_bytes, engine.layout, model, evicted)
+        return open_memory(room_bytes, engine.layout, model, self._clock, evicted)
+
+    def _conversation_of(self, request: Any, prompt: Prompt) -> Conversation:
+        hints, num_ignored = parse_hints(getattr(request, "kv_transfer_params", None))
+        self._counters.ignored_hints += num_ignored
+        if not is_cacheable(request, self._engine.vllm_config):
+            hints = replace(hints, save=False)
+        by_priority = self._engine.vllm_config.scheduler_config.policy == "priority"
+        priority = request.priority if by_priority else 0
+        return self.conversations.arrive(prompt, hints, priority, self._clock())
 
     def _choose_admission(self) -> RestoreAdmission | None:
         engine = self._engine
@@ -371,6 +431,8 @@ class SchedulerSide:
                     self.saves.ended(event, self._clock())
                 case Evicted(object_ids):
                     self._outbox.workers.append(Delete(object_ids))
+                case Keep():
+                    self._outbox.workers.append(event)
                 case _:
                     self.lookups.replied(event, self._clock())
 

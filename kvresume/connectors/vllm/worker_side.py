@@ -2,7 +2,7 @@
 
 import platform
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,7 @@ class WorkerSide:
         vllm_config: Any,
         kv_cache_config: Any,
         kv_caches: Mapping[str, torch.Tensor],
+        clock: Callable[[], float],
     ) -> None:
         parallel = vllm_config.parallel_config
         self._rank: int = parallel.rank
@@ -72,6 +73,7 @@ class WorkerSide:
                 parallel.world_size,
                 caches,
                 budget,
+                clock,
                 keep_copies=settings.host_mode == "cache",
             )
         except MemoryError as error:

@@ -1,6 +1,8 @@
 """Steps vLLM's scheduler as its engine core does. A subclass supplies the workers."""
 
+from abc import ABC, abstractmethod
 from collections import deque
+from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.sampling_params import SamplingParams
@@ -17,11 +19,19 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvresume.bridge.messages import Load
-from tests.rig.faults import Clock
 
 
-class Core:
-    def __init__(self, config, cache):
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+
+    def __call__(self) -> float:
+        return self.now
+
+
+class Core(ABC):
+    def __init__(self, config: Any, cache: Any, model: Any, clock: Clock | None = None) -> None:
+        self.model = model
         asynchronous, parallel = config.scheduler_config.async_scheduling, config.parallel_config
         scheduler_block, hash_block = resolve_kv_cache_block_sizes(cache, config)
         self.scheduler = (AsyncScheduler if asynchronous else Scheduler)(
@@ -34,63 +44,57 @@ class Core:
         self.manager = self.scheduler.kv_cache_manager
         self.pool = self.manager.block_pool
         self.connector = self.scheduler.connector
-        self.clock = Clock()
+        self.clock = clock or Clock()
         if self.connector:
             self.connector.clock = self.clock
         hash_function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
         init_none_hash(hash_function)
         self._hasher = get_request_block_hasher(hash_block, hash_function)
         self._aggregator = KVOutputAggregator(parallel.world_size)
-        self._in_flight = deque()
+        self._in_flight: deque[tuple[Any, Any]] = deque()
         self._depth = config.max_concurrent_batches - 1
-        self.restored = {}
+        self.restored: dict[str, int] = {}
         """What each finished request's response said was restored."""
 
     @property
-    def side(self):
+    def side(self) -> Any:
         return self.connector.scheduler_side
 
     @property
-    def status(self):
+    def status(self) -> Any:
         return self.connector.report_status()
 
-    def submit(self, request_id, prompt, reply, *, sampling=None, **fields):
+    def submit(
+        self,
+        request_id: str,
+        prompt: list[int],
+        reply: int,
+        *,
+        sampling: dict[str, Any] | None = None,
+        **fields: Any,
+    ) -> Any:
         params = SamplingParams(max_tokens=reply, ignore_eos=True, **(sampling or {}))
         request = Request(request_id, prompt, params, None, block_hasher=self._hasher, **fields)
         self.scheduler.add_request(request)
         return request
 
-    def abort(self, request):
+    def abort(self, request: Any) -> None:
         self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
 
-    def dispatch(self):
+    def dispatch(self) -> Any:
         """Schedule and run a step, and leave its output in flight."""
         scheduled = self.scheduler.schedule()
         self._in_flight.append((scheduled, self.execute(scheduled)))
         return scheduled
 
-    def deliver(self, *, everything=False):
+    def deliver(self, *, everything: bool = False) -> None:
         """The outputs that the engine would wait for before it schedules again."""
         while len(self._in_flight) > (
             self._depth if self.scheduler.has_requests() and not everything else 0
         ):
             self._deliver_one()
 
-    def check_side_is_empty(self):
-        side = self.side
-        assert self.status["enabled"]
-        assert self.status["waiting"] == []
-        assert not any(map(len, (side.pins, side.saves, side.restores, side._requests)))
-        assert not any(map(len, (side.checkpoints, side.lookups, side.line, side.line._waits)))
-        assert not side.ledger
-        assert side.restores.num_copies == 0
-        service, directory = side.service, side.service._directory
-        assert not any((service._questions, service._leased, service._saves, service._tasks))
-        query = "SELECT * FROM leases WHERE owner = ?"
-        assert not directory._db.execute(query, (directory._owner,)).fetchall()
-        assert not directory._writing
-
-    def execute(self, scheduled):
+    def execute(self, scheduled: Any) -> Any:
         jobs = scheduled.kv_connector_metadata.jobs if self.connector else []
         self._start_workers(scheduled)
         loads = [job for job in jobs if isinstance(job, Load)]
@@ -109,7 +113,14 @@ class Core:
         ]
         return self._aggregator.aggregate(outputs) if self.connector else outputs[0]
 
-    def _deliver_one(self):
+    @abstractmethod
+    def _start_workers(self, scheduled: Any) -> None: ...
+
+    @abstractmethod
+    def _end_workers(self, scheduled: Any) -> list[Any]:
+        """Each one's connector output."""
+
+    def _deliver_one(self) -> None:
         scheduled, result = self._in_flight.popleft()
         by_client = self.scheduler.update_from_output(scheduled, result)
         if self.model.num_drafts and not isinstance(self.scheduler, AsyncScheduler):

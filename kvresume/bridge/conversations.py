@@ -1,0 +1,200 @@
+"""Tells which conversation a request continues, and tells the tiers when to expect each one.
+
+A mistake here changes only what is evicted or held first. Keys alone decide what is restored.
+"""
+
+import itertools
+import math
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field, replace
+
+from kvresume.bridge.accounting import Counters
+from kvresume.bridge.hints import Hints
+from kvresume.bridge.keys import Prompt
+from kvresume.bridge.layout import Layout
+from kvresume.bridge.messages import Claim, Expect, Forget, Outbox, Phase
+from kvresume.bridge.rhythm import Rhythm
+
+MAX_CONVERSATIONS = 2048
+MAX_KEPT_SHARE = 0.25
+"""Of the store, for all ``keep_seconds`` hints together."""
+FIRST_SLACK_TOKENS = 8
+"""A chat template may rewrite a prompt's end. More would merge short prompts that start alike."""
+SLACK_TOKENS = 128
+_SAMPLE_TOKENS = 256
+_OWN_GAPS = 8
+
+
+@dataclass(frozen=True)
+class _Tip:
+    """Recognises the prompts that extend one, at a cost that doesn't grow with its length."""
+
+    num_tokens: int
+    last_token: int
+    sample: int
+
+    @classmethod
+    def of(cls, tokens: list[int], num_tokens: int) -> "_Tip":
+        spread = tokens[: num_tokens : num_tokens // _SAMPLE_TOKENS + 1]
+        end = tokens[max(num_tokens - _SAMPLE_TOKENS, 0) : num_tokens]
+        return cls(num_tokens, end[-1], hash((*spread, *end)))
+
+    def leads_to(self, tokens: list[int]) -> bool:
+        return (
+            self.num_tokens <= len(tokens)
+            and tokens[self.num_tokens - 1] == self.last_token
+            and self == _Tip.of(tokens, self.num_tokens)
+        )
+
+
+@dataclass(eq=False)
+class Conversation:
+    """It has one request at a time. A second one at once is a fork, and so a new conversation."""
+
+    id: int
+    identity: object
+    tip: _Tip
+    expect: Expect
+    turn: int = 0
+    gaps: deque[float] = field(default_factory=lambda: deque(maxlen=_OWN_GAPS))
+    ended_at: float = 0.0
+    hints: Hints = field(default_factory=Hints)
+    priority: int = 0
+    num_tokens: int = 0
+    known_tokens: int = 0
+    """How much of the present request it could have cached, at best."""
+    hit_tokens: int = 0
+    shared_tokens: int = 0
+    """What its first turn found cached, which others keep warm."""
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.id, self.turn)
+
+    @property
+    def is_warm(self) -> bool:
+        return 2 * self.hit_tokens >= self.known_tokens
+
+
+class Conversations:
+    def __init__(
+        self,
+        layout: Layout,
+        store_blocks: int,
+        outbox: Outbox,
+        counters: Counters,
+        *,
+        tell_workers: bool,
+    ) -> None:
+        self._layout = layout
+        self._store_blocks = store_blocks
+        self._outbox = outbox
+        self._counters = counters
+        self._tell_workers = tell_workers
+        self._ids = itertools.count()
+        self._idle: OrderedDict[int, Conversation] = OrderedDict()  # longest away first
+        self._kept: dict[Conversation, None] = {}
+        self.num_active = 0
+        self.rhythm = Rhythm()
+        self.admitted: dict[Conversation, None] = {}
+        """Those that have a place in the store. The warm set removes the ones that lose it."""
+
+    def __len__(self) -> int:
+        return self.num_active + len(self._idle)
+
+    def arrive(self, prompt: Prompt, hints: Hints, priority: int, now: float) -> Conversation:
+        tokens, identity = prompt.tokens, (prompt.conversation, prompt.salt, prompt.adapter)
+        alike = [one for one in self._idle.values() if one.identity == identity]
+        extended = (one for one in alike if one.tip.leads_to(tokens))
+        found = max(extended, key=lambda one: one.tip.num_tokens, default=None)
+        slack_tokens = SLACK_TOKENS if found else FIRST_SLACK_TOKENS
+        tip = _Tip.of(tokens, max(len(tokens) - slack_tokens, (len(tokens) + 1) // 2))
+        if found:
+            del self._idle[found.id]
+            self._kept.pop(found, None)
+            found.turn += 1
+            found.gaps.append(now - found.ended_at)
+            found.known_tokens = min(found.num_tokens, len(tokens))
+            if tip.num_tokens > found.tip.num_tokens:
+                found.tip = tip
+            self.rhythm.returned(found.turn, now - found.ended_at)
+            self._counters.returns += 1
+        else:
+            number = next(self._ids)
+            found = Conversation(number, identity, tip, Expect(number, Phase.WAITING, now))
+            found.known_tokens = len(tokens)
+            self.rhythm.started()
+            if prompt.conversation and alike:
+                self._take_over(found, alike[-1])
+        found.hints, found.priority = hints, priority
+        found.num_tokens, found.hit_tokens = len(tokens), 0
+        self.num_active += 1
+        self.wait(found, now)
+        return found
+
+    def wait(self, conversation: Conversation, due: float) -> None:
+        """Its request is queued. ``due`` is its arrival, or the end of a hold."""
+        self._expect(conversation, Expect(conversation.id, Phase.WAITING, due))
+
+    def run(self, conversation: Conversation, hit_tokens: int, now: float) -> None:
+        if conversation.turn == 0 and conversation not in self.admitted:
+            conversation.shared_tokens = hit_tokens
+        if conversation.hints.stores:
+            self.admitted[conversation] = None
+        self._expect(conversation, self._next_turn(conversation, Phase.RUNNING, now))
+
+    def end(self, conversation: Conversation, num_tokens: int, now: float) -> None:
+        """Call before the reply's checkpoint begins, which is ranked by this."""
+        self.num_active -= 1
+        if conversation.hints.last_turn:
+            self._forget(conversation, has_ended=True)
+            return
+        conversation.num_tokens, conversation.ended_at = num_tokens, now
+        kept_until = self._keep(conversation, now)
+        until = max(now + self.rhythm.patience_seconds(conversation.gaps), kept_until)
+        expect = self._next_turn(conversation, Phase.IDLE, now)
+        self._expect(conversation, replace(expect, until=until, kept_until=kept_until))
+        self._idle[conversation.id] = conversation
+        if len(self._idle) > MAX_CONVERSATIONS:
+            self._forget(self._idle.popitem(last=False)[1], has_ended=False)
+
+    def own_blocks(self, conversation: Conversation) -> int:
+        return self._layout.resume_blocks(conversation.num_tokens, conversation.shared_tokens)
+
+    def _next_turn(self, conversation: Conversation, phase: Phase, now: float) -> Expect:
+        rhythm, gaps = self.rhythm, conversation.gaps
+        return Expect(
+            conversation.id, phase, now + rhythm.gap_seconds(gaps), rhythm.doubt_seconds(gaps)
+        )
+
+    def _take_over(self, conversation: Conversation, namesake: Conversation) -> None:
+        """The history was rewritten, or this is a sub-agent: the old branch isn't given up."""
+        conversation.gaps.extend(namesake.gaps)
+        if namesake not in self._kept:
+            self._forget(namesake, has_ended=False)
+
+    def _keep(self, conversation: Conversation, now: float) -> float:
+        if not conversation.hints.keep_seconds:
+            return -math.inf
+        self._kept = {one: None for one in self._kept if one.expect.kept_until > now}
+        # Not their own blocks: a client could then keep any prefix that it had stored before.
+        sizes = (self._layout.resume_blocks(one.num_tokens) for one in (*self._kept, conversation))
+        if sum(sizes) > MAX_KEPT_SHARE * self._store_blocks:
+            self._counters.ignored_hints += 1
+            return -math.inf
+        self._kept[conversation] = None
+        return now + conversation.hints.keep_seconds
+
+    def _expect(self, conversation: Conversation, expect: Expect) -> None:
+        conversation.expect = expect
+        self._tell(expect)
+
+    def _forget(self, conversation: Conversation, *, has_ended: bool) -> None:
+        self.admitted.pop(conversation, None)
+        self._kept.pop(conversation, None)
+        self._tell(Forget(conversation.id, has_ended))
+
+    def _tell(self, message: Expect | Forget) -> None:
+        self._outbox.directory.append(message)
+        if self._tell_workers:
+            self._outbox.workers.append(message)

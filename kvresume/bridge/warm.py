@@ -1,0 +1,86 @@
+"""Admission by conversation: when not all can stay warm, the cold ones are held back."""
+
+from dataclasses import dataclass
+
+from kvresume.bridge.conversations import Conversation, Conversations
+from kvresume.bridge.messages import Phase
+
+SOON_SECONDS = 2.0
+BUSY_POOL_SHARE = 0.5
+"""Warm conversations that would use less of the pool than this are not worth waiting for."""
+MAX_IDLE_PASSES = 32
+"""A warm waiter counts as work only while it may be about to run."""
+SMALL_POOL_SHARE = 1 / 64
+"""A request that is smaller displaces too little to be held."""
+
+
+@dataclass
+class _Census:
+    blocks: int = 0
+    soon_blocks: int = 0
+    """Of those that have a request, or are about to."""
+    has_work: bool = False
+    least_urgent: float = float("-inf")
+
+
+class WarmSet:
+    def __init__(self, conversations: Conversations, room_blocks: int, pool_blocks: int) -> None:
+        """``room_blocks`` is what can stay warm, in the store and the pool together."""
+        self._conversations = conversations
+        self._room_blocks = room_blocks
+        self._pool_blocks = pool_blocks
+        self._census: _Census | None = None
+        self._idle_passes = 0
+
+    def end_pass(self, *, is_idle: bool) -> bool:
+        """Returns whether holds must be reconsidered, as the engine has nothing else to do."""
+        self._idle_passes = self._idle_passes + 1 if is_idle else 0
+        return self._idle_passes == MAX_IDLE_PASSES
+
+    def recount(self) -> None:
+        self._census = None
+
+    def excludes(self, conversation: Conversation, now: float) -> bool:
+        """Whether running it now would push out conversations that keep the engine busy."""
+        conversations = self._conversations
+        own_blocks = conversations.own_blocks(conversation)
+        if (
+            conversation.is_warm
+            or not conversation.hints.stores
+            or own_blocks < SMALL_POOL_SHARE * self._pool_blocks
+            or not conversations.rhythm.has_returns
+        ):
+            return False
+        if conversation in conversations.admitted:  # it has lost its place
+            del conversations.admitted[conversation]
+            self.recount()
+        census = self._census = self._census or self._count(now)
+        return (
+            census.has_work
+            and census.blocks + own_blocks > self._room_blocks
+            and census.soon_blocks >= BUSY_POOL_SHARE * self._pool_blocks
+            and conversation.priority >= census.least_urgent
+        )
+
+    def hold(self, conversation: Conversation, until: float) -> None:
+        if conversation.expect.due != until:
+            self._conversations.wait(conversation, until)
+
+    def _count(self, now: float) -> _Census:
+        census, admitted = _Census(), self._conversations.admitted
+        for conversation in list(admitted):
+            expect = conversation.expect
+            if expect.until < now:
+                del admitted[conversation]
+                continue
+            blocks = self._conversations.own_blocks(conversation)
+            census.blocks += blocks
+            census.least_urgent = max(census.least_urgent, conversation.priority)
+            if expect.phase is not Phase.IDLE or expect.rank(now) <= now + SOON_SECONDS:
+                census.soon_blocks += blocks
+            census.has_work |= expect.phase is Phase.RUNNING or (
+                expect.phase is Phase.WAITING
+                and conversation.is_warm
+                and self._idle_passes < MAX_IDLE_PASSES
+            )
+        return census

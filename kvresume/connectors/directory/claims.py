@@ -1,0 +1,97 @@
+"""Which checkpoints each conversation needs, and when it is due."""
+
+import math
+import sqlite3
+import sys
+import threading
+
+from kvresume.bridge.messages import Claim, Expect, Forget, Phase
+from kvresume.connectors.directory.schema import transaction
+
+RANK = (
+    "iif(kept_until > :now, -9e999, due + iif(is_idle, 2 * max(:now - due, 0), 0) + doubt_seconds)"
+)
+"""``Expect.rank`` of a row of ``standings``, with a hint to keep it counted in."""
+
+
+class Claims:
+    def __init__(self, db: sqlite3.Connection, owner: str, *, running_is_spare: bool) -> None:
+        """With ``running_is_spare``, a conversation that is on the GPU ranks behind all others."""
+        self._db = db
+        self._owner = owner
+        self._running_is_spare = running_is_spare
+        self._lock = threading.Lock()
+        self._news: dict[int, Expect | Forget] = {}
+        self._written: set[int] = set()
+
+    def note(self, news: Expect | Forget) -> None:
+        """From any thread. However long SQLite is stuck, a conversation has one entry at most."""
+        with self._lock:
+            if isinstance(news, Expect) or news.conversation in self._written:
+                self._news[news.conversation] = news
+            else:
+                self._news.pop(news.conversation, None)
+
+    def catch_up(self) -> None:
+        """Write what was noted, in a transaction of its own. If that fails, it stays noted."""
+        with self._lock:
+            batch = dict(self._news)
+            self._written.update(batch)
+        if not batch:
+            return
+        with transaction(self._db):
+            for news in batch.values():
+                self._write(news)
+        with self._lock:
+            for conversation, news in batch.items():
+                if self._news[conversation] is news:
+                    del self._news[conversation]
+                    self._written -= {conversation} if isinstance(news, Forget) else set()
+
+    def expire(self, now: float) -> None:
+        self._db.execute("DELETE FROM standings WHERE until < ?", (now,))
+
+    def rank(self, claim: Claim, now: float) -> float:
+        row = self._db.execute(
+            f"SELECT {RANK} FROM standings WHERE (owner, conversation) = (:owner, :conversation)",
+            {"owner": self._owner, "conversation": claim.conversation, "now": now},
+        ).fetchone()
+        return row[0] if row else math.inf
+
+    def add(self, claim: Claim, number: int, *, is_own: bool) -> None:
+        """``is_own`` if the conversation saved it, rather than found it."""
+        action = "UPDATE SET turn = max(turn, excluded.turn)" if is_own else "NOTHING"
+        self._db.execute(
+            f"""INSERT INTO claims SELECT owner, conversation, ?, ?, ? FROM standings
+            WHERE (owner, conversation) = (?, ?) ON CONFLICT DO {action}""",
+            (number, claim.turn, is_own, self._owner, claim.conversation),
+        )
+
+    def supersede(self, claim: Claim) -> None:
+        """End its claims of earlier turns. What it saved then is dead, unless others need it."""
+        if claim.turn is None:
+            return
+        rows = self._db.execute(
+            """DELETE FROM claims WHERE (owner, conversation) = (?, ?) AND turn < ?
+            RETURNING checkpoint, is_own""",
+            (self._owner, claim.conversation, claim.turn),
+        ).fetchall()
+        self._db.executemany(
+            """UPDATE checkpoints SET is_dead = 1
+            WHERE number = ? AND NOT EXISTS (SELECT 1 FROM claims WHERE checkpoint = number)""",
+            [(number,) for number, is_own in rows if is_own],
+        )
+
+    def _write(self, news: Expect | Forget) -> None:
+        key = self._owner, news.conversation
+        if isinstance(news, Forget):
+            if news.has_ended:
+                self.supersede(Claim(news.conversation, sys.maxsize))
+            self._db.execute("DELETE FROM standings WHERE (owner, conversation) = (?, ?)", key)
+            return
+        due = math.inf if self._running_is_spare and news.phase is Phase.RUNNING else news.due
+        self._db.execute(
+            """INSERT INTO standings VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT DO
+            UPDATE SET (is_idle, due, doubt_seconds, until, kept_until) = (?3, ?4, ?5, ?6, ?7)""",
+            (*key, news.phase is Phase.IDLE, due, news.doubt_seconds, news.until, news.kept_until),
+        )

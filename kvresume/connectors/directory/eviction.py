@@ -1,0 +1,107 @@
+"""Makes room in the directory, tails before prefixes. Call it inside a transaction."""
+
+import math
+import sqlite3
+from dataclasses import dataclass
+
+from kvresume.bridge.layout import Layout
+from kvresume.connectors.directory.claims import RANK
+from kvresume.connectors.directory.schema import EVICTABLE
+
+GRACE_SECONDS = 300.0
+"""A superseded checkpoint may serve a fork for this long, so far older ones go before it."""
+_FREE = f"{EVICTABLE} AND NOT EXISTS (SELECT 1 FROM leases WHERE checkpoint = number)"
+
+
+@dataclass(frozen=True)
+class Moment:
+    now: float
+    """On the host's monotonic clock, as conversations' times are."""
+    wall: float
+
+
+class Eviction:
+    def __init__(
+        self, db: sqlite3.Connection, layout: Layout, capacity_bytes: int, *, count_own_size: bool
+    ) -> None:
+        self._db = db
+        self._layout = layout
+        self.capacity_bytes = capacity_bytes
+        self._count_own_size = count_own_size
+
+    def used_bytes(self) -> int:
+        page_bytes, own_bytes = self._db.execute(
+            """SELECT bytes, (page_count - freelist_count) * page_size
+            FROM totals, pragma_page_count, pragma_freelist_count, pragma_page_size"""
+        ).fetchone()
+        return int(page_bytes + own_bytes * self._count_own_size)
+
+    def make_room(self, object_ids: list[bytes], moment: Moment, rank: float = -math.inf) -> int:
+        """Evict what is due no sooner than ``rank``. Returns the bytes that are still too many."""
+        while (excess_bytes := self.used_bytes() - self.capacity_bytes) > 0:
+            number = self._unclaimed(moment.wall) or self._due_last(moment.now, rank)
+            if number is None:
+                return excess_bytes
+            object_ids += self._trim(number, excess_bytes)
+        return 0
+
+    def remove(self, number: int) -> list[bytes]:
+        query = "SELECT CAST(id AS BLOB) FROM objects WHERE checkpoint = ?"
+        object_ids = [identifier for (identifier,) in self._db.execute(query, (number,))]
+        self._db.execute("DELETE FROM checkpoints WHERE number = ?", (number,))
+        return object_ids
+
+    def _unclaimed(self, wall: float) -> int | None:
+        for before in (wall - GRACE_SECONDS, math.inf):
+            for is_dead in (True, False):
+                row = self._db.execute(
+                    f"""SELECT number FROM checkpoints WHERE is_dead = ? AND used_at < ? AND {_FREE}
+                    AND NOT EXISTS (SELECT 1 FROM claims WHERE checkpoint = number)
+                    ORDER BY used_at LIMIT 1""",
+                    (is_dead, before),
+                ).fetchone()
+                if row:
+                    return int(row[0])
+        return None
+
+    def _due_last(self, now: float, rank: float) -> int | None:
+        row = self._db.execute(
+            f"""SELECT number, min({RANK}) AS soonest
+            FROM claims CROSS JOIN standings USING (owner, conversation)
+            CROSS JOIN checkpoints ON number = checkpoint WHERE {_FREE}
+            GROUP BY number ORDER BY soonest DESC, used_at LIMIT 1""",
+            {"now": now},
+        ).fetchone()
+        # One running conversation's spare copy is worth no more than another's.
+        return row[0] if row and row[1] >= rank != math.inf else None
+
+    def _trim(self, number: int, excess_bytes: int) -> list[bytes]:
+        """Nothing resumes at its end any more. What its children extend stays."""
+        query = "SELECT start_tokens, shared_tokens FROM checkpoints WHERE number = ?"
+        start_tokens, kept_tokens = self._db.execute(query, (number,)).fetchone()
+        if self._layout.resumes_anywhere:
+            kept_tokens = max(kept_tokens, self._boundary_that_frees(number, excess_bytes))
+        if kept_tokens <= start_tokens:
+            return self.remove(number)
+        removed = self._db.execute(
+            """DELETE FROM objects WHERE checkpoint = ? AND (is_state OR start_tokens >= ?)
+            RETURNING CAST(id AS BLOB), bytes""",
+            (number, kept_tokens),
+        ).fetchall()
+        self._db.execute(
+            "DELETE FROM boundaries WHERE checkpoint = ? AND num_tokens > ?", (number, kept_tokens)
+        )
+        self._db.execute(
+            """UPDATE checkpoints SET bytes = bytes - ?, has_state = 0, kept_tokens = ?
+            WHERE number = ?""",
+            (sum(size_bytes for _, size_bytes in removed), kept_tokens, number),
+        )
+        return [identifier for identifier, _ in removed]
+
+    def _boundary_that_frees(self, number: int, size_bytes: int) -> int:
+        query = "SELECT start_tokens, bytes FROM objects WHERE checkpoint = ? ORDER BY 1 DESC"
+        for start_tokens, object_bytes in self._db.execute(query, (number,)).fetchall():
+            size_bytes -= object_bytes
+            if size_bytes <= 0:
+                return int(start_tokens - start_tokens % self._layout.boundary_tokens)
+        return 0

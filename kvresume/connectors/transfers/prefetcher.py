@@ -1,0 +1,54 @@
+"""Reads from the folder into host memory what waiting and expected turns will need."""
+
+import threading
+from contextlib import suppress
+
+from kvresume.connectors.lmcache.folder import FolderError, PageFolder
+from kvresume.connectors.lmcache.host import HostMemory
+from kvresume.connectors.thread import JobThread
+from kvresume.connectors.transfers.budget import HostBudget
+from kvresume.connectors.transfers.speeds import Speeds
+
+RETRY_SECONDS = 0.25
+"""Ranks change as time passes, and an idle engine takes no steps that would tell us."""
+
+
+class Prefetcher:
+    """It gives way to restores: they are waited for, and use the same disk."""
+
+    def __init__(
+        self, host: HostMemory, budget: HostBudget, speeds: Speeds, loader: JobThread
+    ) -> None:
+        self._host = host
+        self._budget = budget
+        self._speeds = speeds
+        self._loader = loader
+        self._is_queued = threading.Lock()
+        self._is_closed = False
+        self.folder: PageFolder | None = None
+        self.thread = JobThread("prefetch", when_idle=self.wake, idle_seconds=RETRY_SECONDS)
+
+    def wake(self) -> None:
+        if self.folder and self._is_queued.acquire(blocking=False):
+            self.thread.submit(self._run)
+
+    def stop(self) -> None:
+        self._is_closed = True
+
+    def _run(self) -> None:
+        self._is_queued.release()
+        assert self.folder
+        # A restore that needs these pages will report the fault.
+        with suppress(FolderError):
+            self.folder.catch_up()
+            while not self._is_closed and self._loader.idle and self._fetch_batch(self.folder):
+                pass
+
+    def _fetch_batch(self, folder: PageFolder) -> bool:
+        items = self._host.allocate_absent(self._budget.batch_bytes, self._budget.prefetch_bytes)
+        try:
+            if items:
+                self._speeds.read(folder, items)
+        finally:
+            self._host.adopt(items)
+        return bool(items)

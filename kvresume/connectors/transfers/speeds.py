@@ -1,0 +1,27 @@
+"""Times a rank's reads and copies, and tells when a restore would be slower than a recompute."""
+
+from collections.abc import Callable, Sequence
+
+from kvresume.bridge.costs import MIN_DECLINED_SECONDS, CopyCost
+from kvresume.connectors.lmcache.folder import PageFolder
+from kvresume.connectors.lmcache.host import HostObject
+
+
+class Speeds:
+    def __init__(self, batch_bytes: int, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self._reads = CopyCost(batch_bytes)
+        self.copies = CopyCost(batch_bytes)
+        """From host memory into blocks, checksums included."""
+
+    def read(self, folder: PageFolder, items: Sequence[HostObject]) -> None:
+        """Sets ``in_folder`` on those that were filled."""
+        started_at = self.clock()
+        for item, is_filled in zip(items, folder.read(items), strict=True):
+            item.in_folder = is_filled
+        self._reads.measured(sum(len(item.data) for item in items), started_at, self.clock())
+
+    def is_slower(self, read_bytes: int, copy_bytes: int, recompute_seconds: float) -> bool:
+        now = self.clock()
+        seconds = self._reads.seconds(read_bytes, now) + self.copies.seconds(copy_bytes, now)
+        return seconds > max(recompute_seconds, MIN_DECLINED_SECONDS)
