@@ -34,6 +34,14 @@ class Client:
         except (LookupError, TypeError):
             raise ServerError("/v1/models lists no model: name one with --model") from None
 
+    async def max_tokens(self, model: str) -> int | None:
+        """The model's length, which only vLLM lists."""
+        try:
+            cards = (await self.call("models"))["data"]
+            return int(next(card for card in cards if card["id"] == model)["max_model_len"])
+        except (LookupError, TypeError, ValueError, StopIteration):
+            return None
+
     async def _request(
         self,
         url: str,

@@ -51,7 +51,7 @@ def run_demo(agents: int, turns: int) -> None:
             progress.print(f"{name}: starting the engine, which takes about a minute")
             log = Path(scratch) / "engine.log"
             with launch.vllm_server(MODEL, flags + extra, log, environment) as url:
-                with turn_progress(name, workload) as on_turn:
+                with turn_progress(name, workload.agents * workload.turns) as on_turn:
                     run = asyncio.run(run_workload(url, workload, api=Api.CHAT, on_turn=on_turn))
                 if extra:
                     status = json.loads(launch.fetch(f"http://127.0.0.1:{port}/status"))

@@ -13,6 +13,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
     field_validator,
 )
@@ -94,6 +95,10 @@ class Settings(BaseModel):
     def folder(self) -> Path | None:
         """The store's folder, or None when host memory is the only tier."""
         return None if self.store == MEMORY_STORE else Path(self.store).expanduser().absolute()
+
+
+def parse_size(text: str) -> int:
+    return int(TypeAdapter(ByteSize).validate_python(_whole_size(text)))
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:

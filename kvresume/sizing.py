@@ -24,7 +24,7 @@ class Plan:
     copy_bytes_per_second: float = 20e9
     block_tokens: int = 64
     chunk_tokens: int = 8192
-    turns: int = 3000
+    turns: int = 1500
     """Measured, under steady load. With 0, each conversation runs once, from start to end."""
     seed: int = 0
 

@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from kvresume.client import TOKEN_IDS
 
@@ -27,6 +27,29 @@ class Workload:
     reply_tokens: int = 24
     tool_tokens: int = 64
     gap_seconds: float = 0.2
+
+    def __str__(self) -> str:
+        return f"{self.agents} agents, {self.turns} turns"
+
+
+@dataclass(frozen=True)
+class Replay:
+    seed: int
+    agents: int
+    conversations: int
+    scale: float
+    max_gap_seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.agents} agents, {self.conversations} traces at scale {self.scale:g}"
+
+
+class Agent(Protocol):
+    path: str
+
+    def request(self) -> dict[str, Any]: ...
+
+    def hear(self, choice: dict[str, Any]) -> list[int] | str: ...
 
 
 class TokenAgent:

@@ -1,6 +1,5 @@
 """A run's figures, and the table that shows them."""
 
-import itertools
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from kvresume.bench.agents import Workload
+from kvresume.bench.agents import Replay, Workload
 from kvresume.bench.driver import Run
 
 
@@ -21,7 +20,7 @@ class Summary:
 
     model: str
     api: str
-    workload: Workload
+    workload: Workload | Replay
     seconds: float
     decode_tokens_per_second: float
     prompt_tokens: int
@@ -36,10 +35,9 @@ class Summary:
 
 def summarize(run: Run) -> Summary:
     turns = [turn for agent in run.turns for turn in agent]
-    pairs = [pair for agent in run.turns for pair in itertools.pairwise(agent)]
-    # The last token of a reply is sampled but never run, so it has no KV to reuse.
-    reusable = [max(earlier.prompt_tokens + earlier.reply_tokens - 1, 0) for earlier, _ in pairs]
-    cached = [later.cached_tokens or 0 for _, later in pairs]
+    later_turns = [turn for agent in run.turns for turn in agent[1:]]
+    reusable = [turn.reusable_tokens for turn in later_turns]
+    cached = [turn.cached_tokens or 0 for turn in later_turns]
     # Some servers leave the count out when it is zero.
     has_cached = any(turn.cached_tokens is not None for turn in turns)
     has_restored = any(turn.restored_tokens is not None for turn in turns)
@@ -54,10 +52,10 @@ def summarize(run: Run) -> Summary:
         reuse=sum(map(min, cached, reusable)) / sum(reusable)
         if has_cached and any(reusable)
         else None,
-        later_turns=len(pairs),
+        later_turns=len(later_turns),
         later_turns_with_hit=sum(map(bool, cached)) if has_cached else None,
         later_turns_with_restore=(
-            sum(bool(later.restored_tokens) for _, later in pairs) if has_restored else None
+            sum(bool(later.restored_tokens) for later in later_turns) if has_restored else None
         ),
         mean_turn_seconds=statistics.fmean(turn.seconds for turn in turns),
         worst_turn_seconds=max(turn.seconds for turn in turns),
@@ -82,9 +80,7 @@ _ROWS: dict[str, Callable[[Summary], str]] = {
 def table(columns: Mapping[str, Summary]) -> Table:
     first = next(iter(columns.values()))
     load = first.workload
-    result = Table(
-        caption=Text(f"{load.agents} agents, {load.turns} turns, {first.api} API, seed {load.seed}")
-    )
+    result = Table(caption=Text(f"{load}, {first.api} API, seed {load.seed}"))
     result.add_column()
     for name in columns:
         result.add_column(Text(name), justify="right", overflow="fold")
@@ -94,10 +90,9 @@ def table(columns: Mapping[str, Summary]) -> Table:
 
 
 @contextmanager
-def turn_progress(label: str, workload: Workload) -> Iterator[Callable[[], None]]:
+def turn_progress(label: str, total: int) -> Iterator[Callable[[], None]]:
     """Yields what to call after each turn. It draws on standard error."""
     console = Console(stderr=True)
-    total = workload.agents * workload.turns
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
         task = progress.add_task(label, total=total)
@@ -105,7 +100,7 @@ def turn_progress(label: str, workload: Workload) -> Iterator[Callable[[], None]
         def advance() -> None:
             progress.advance(task)
             done = int(progress.tasks[task].completed)
-            if not console.is_terminal and done % workload.agents == 0:
+            if not console.is_terminal and done * 10 // total > (done - 1) * 10 // total:
                 console.print(f"{label}: {done} of {total} turns")
 
         yield advance

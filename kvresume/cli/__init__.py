@@ -1,0 +1,17 @@
+"""The ``kvresume`` command."""
+
+import typer
+
+from kvresume.cli import bench, serve, simulate, verify
+
+app = typer.Typer(
+    help="Resume agents' conversations on vLLM from checkpoints in LMCache storage.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})(
+    serve.serve
+)
+for command in (serve.models, verify.verify, bench.bench, simulate.simulate, bench.demo):
+    app.command()(command)

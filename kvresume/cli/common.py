@@ -1,0 +1,44 @@
+"""What the commands' options and errors have in common."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from kvresume.client import ServerError
+from kvresume.fragments import FragmentError
+from kvresume.launch import LaunchError
+from kvresume.settings import SettingsError
+from kvresume.traces import TraceError
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (FragmentError, LaunchError, ServerError, SettingsError, TraceError) as error:
+        typer.echo(f"kvresume: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+def http_url(url: str) -> str:
+    if not url.startswith(("http://", "https://")):
+        raise typer.BadParameter("it must start with http:// or https://")
+    return url
+
+
+def positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value <= 10**12:
+        raise typer.BadParameter("it must be a number above 0")
+    return value
+
+
+Url = Annotated[str, typer.Argument(callback=http_url, help="The server, with or without /v1.")]
+Model = Annotated[str | None, typer.Option(help="Default: the first that it lists.")]
+ApiKey = Annotated[
+    str | None, typer.Option(envvar="KVRESUME_API_KEY", help="Sent as a bearer token.")
+]
+Timeout = Annotated[float, typer.Option(min=0.001, max=10**6, help="Seconds for each request.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+DEFAULT_URL = "http://127.0.0.1:8000"
