@@ -11,6 +11,7 @@ import sys
 import tempfile
 import uuid
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -28,16 +29,19 @@ def alone(scratch):
 
 
 @contextmanager
-def stock(scratch):
+def stock(scratch, host_mib, disk):
     port, http_port = launch.free_port(), launch.free_port()
     command = [
         *(str(Path(sys.executable).with_name("lmcache")), "server"),
         *("--host", "127.0.0.1", "--port", str(port)),
         *("--http-host", "127.0.0.1", "--http-port", str(http_port)),
-        *("--l1-size-gb", "1", "--no-l1-use-lazy", "--eviction-policy", "LRU"),
+        *("--l1-size-gb", str(host_mib / 1024), "--no-l1-use-lazy", "--eviction-policy", "LRU"),
         *("--chunk-size", "128", "--supported-transfer-mode", "engine_driven"),
         *("--shm-name", f"compare_{uuid.uuid4().hex}"),
     ]
+    if disk:
+        adapter = {"type": "fs", "base_path": str(scratch / "store")}
+        command += ["--l2-adapter", json.dumps(adapter)]
     config = {
         "kv_connector": "LMCacheMPConnector",
         "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
@@ -56,12 +60,25 @@ def stock(scratch):
 
 
 @contextmanager
-def kvresume(scratch):
-    settings = {"store": str(scratch / "store"), "host_memory": "1GiB", "status_port": "off"}
+def kvresume(scratch, host_mib, disk):
+    store = str(scratch / "store") if disk else "memory"
+    settings = {"store": store, "host_memory": f"{host_mib}MiB", "status_port": "off"}
     yield launch.connector_flags(settings)
 
 
-ARMS = {"vLLM alone": alone, "stock LMCache": stock, "kvresume": kvresume}
+CASES = {
+    "ample": {
+        "vLLM alone": alone,
+        "stock LMCache": partial(stock, host_mib=1024, disk=False),
+        "kvresume": partial(kvresume, host_mib=1024, disk=True),
+    },
+    "tight": {
+        "stock": partial(stock, host_mib=20, disk=False),
+        "kvresume": partial(kvresume, host_mib=20, disk=False),
+        "stock, disk": partial(stock, host_mib=20, disk=True),
+        "kvresume, disk": partial(kvresume, host_mib=20, disk=True),
+    },
+}
 
 
 def measure(model, arm, seed):
@@ -76,13 +93,15 @@ def measure(model, arm, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--case", choices=CASES, default="ample", help="how much host memory")
+    options = parser.parse_args()
+    arms = CASES[options.case]
     console = Console(width=100, highlight=False)
-    speeds = {name: [] for name in ARMS}
+    speeds = {name: [] for name in arms}
     with tempfile.TemporaryDirectory() as folder:
         model = build_llama(Path(folder), seed=0)
-        for seed in range(rounds):
-            results = {name: measure(model, arm, seed) for name, arm in ARMS.items()}
+        for seed in range(options.rounds):
+            results = {name: measure(model, arm, seed) for name, arm in arms.items()}
             console.print(table(results))
             for name, result in results.items():
                 speeds[name].append(result.decode_tokens_per_second)

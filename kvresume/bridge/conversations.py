@@ -60,6 +60,7 @@ class Conversation:
     ended_at: float = 0.0
     hints: Hints = field(default_factory=Hints)
     priority: int = 0
+    prompt_tokens: int = 0
     num_tokens: int = 0
     known_tokens: int = 0
     """How much of the present request it could have cached, at best."""
@@ -117,7 +118,9 @@ class Conversations:
             found.known_tokens = min(found.num_tokens, len(tokens))
             if tip.num_tokens > found.tip.num_tokens:
                 found.tip = tip
-            self.rhythm.returned(found.turn, now - found.ended_at)
+            self.rhythm.returned(
+                found.turn, now - found.ended_at, len(tokens) - found.prompt_tokens
+            )
             self._counters.returns += 1
         else:
             number = next(self._ids)
@@ -127,7 +130,8 @@ class Conversations:
             if prompt.conversation and alike:
                 self._take_over(found, alike[-1])
         found.hints, found.priority = hints, priority
-        found.num_tokens, found.hit_tokens = len(tokens), 0
+        found.prompt_tokens = found.num_tokens = len(tokens)
+        found.hit_tokens = 0
         self.num_active += 1
         self.wait(found, now)
         return found
@@ -157,9 +161,6 @@ class Conversations:
         self._idle[conversation.id] = conversation
         if len(self._idle) > MAX_CONVERSATIONS:
             self._forget(self._idle.popitem(last=False)[1], has_ended=False)
-
-    def own_blocks(self, conversation: Conversation) -> int:
-        return self._layout.resume_blocks(conversation.num_tokens, conversation.shared_tokens)
 
     def _next_turn(self, conversation: Conversation, phase: Phase, now: float) -> Expect:
         rhythm, gaps = self.rhythm, conversation.gaps

@@ -1,4 +1,4 @@
-"""When a conversation is likely to come back."""
+"""When a conversation is likely to come back, and how much longer."""
 
 import statistics
 from collections import deque
@@ -19,7 +19,10 @@ class Rhythm:
     def __init__(self) -> None:
         self._gaps: deque[float] = deque(maxlen=_MEMORY_TURNS)
         self._early_turns: deque[int] = deque(maxlen=_MEMORY_TURNS)
+        self._growths: deque[int] = deque(maxlen=_MEMORY_TURNS)
         self._starts_since_return = _MEMORY_TURNS
+        self.growth_tokens = 0
+        """From one prompt to the next."""
 
     @property
     def has_returns(self) -> bool:
@@ -29,10 +32,12 @@ class Rhythm:
         self._early_turns.append(0)
         self._starts_since_return += 1
 
-    def returned(self, turn: int, gap_seconds: float) -> None:
+    def returned(self, turn: int, gap_seconds: float, growth_tokens: int) -> None:
         if turn == 1:
             self._early_turns.append(1)
         self._gaps.append(gap_seconds)
+        self._growths.append(max(growth_tokens, 0))
+        self.growth_tokens = statistics.median_low(self._growths)
         self._starts_since_return = 0
 
     def gap_seconds(self, own_gaps: Sequence[float]) -> float:

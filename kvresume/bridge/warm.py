@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 
 from kvresume.bridge.conversations import Conversation, Conversations
+from kvresume.bridge.layout import Layout
 from kvresume.bridge.messages import Phase
 
+GROWTH_TURNS = 4
+"""A conversation is given room for this many more turns, or a full set would overflow at once."""
 SOON_SECONDS = 2.0
 BUSY_POOL_SHARE = 0.5
 """Warm conversations that would use less of the pool than this are not worth waiting for."""
@@ -24,9 +27,12 @@ class _Census:
 
 
 class WarmSet:
-    def __init__(self, conversations: Conversations, room_blocks: int, pool_blocks: int) -> None:
+    def __init__(
+        self, conversations: Conversations, layout: Layout, room_blocks: int, pool_blocks: int
+    ) -> None:
         """``room_blocks`` is what can stay warm, in the store and the pool together."""
         self._conversations = conversations
+        self._layout = layout
         self._room_blocks = room_blocks
         self._pool_blocks = pool_blocks
         self._census: _Census | None = None
@@ -43,11 +49,11 @@ class WarmSet:
     def excludes(self, conversation: Conversation, now: float) -> bool:
         """Whether running it now would push out conversations that keep the engine busy."""
         conversations = self._conversations
-        own_blocks = conversations.own_blocks(conversation)
+        new_blocks = self._layout.resume_blocks(conversation.num_tokens, conversation.hit_tokens)
         if (
             conversation.is_warm
             or not conversation.hints.stores
-            or own_blocks < SMALL_POOL_SHARE * self._pool_blocks
+            or new_blocks < SMALL_POOL_SHARE * self._pool_blocks
             or not conversations.rhythm.has_returns
         ):
             return False
@@ -57,7 +63,7 @@ class WarmSet:
         census = self._census = self._census or self._count(now)
         return (
             census.has_work
-            and census.blocks + own_blocks > self._room_blocks
+            and census.blocks + self._blocks(conversation) > self._room_blocks
             and census.soon_blocks >= BUSY_POOL_SHARE * self._pool_blocks
             and conversation.priority >= census.least_urgent
         )
@@ -66,6 +72,11 @@ class WarmSet:
         if conversation.expect.due != until:
             self._conversations.wait(conversation, until)
 
+    def _blocks(self, conversation: Conversation) -> int:
+        growth_tokens = GROWTH_TURNS * self._conversations.rhythm.growth_tokens
+        num_tokens = conversation.num_tokens + growth_tokens
+        return self._layout.resume_blocks(num_tokens, conversation.shared_tokens)
+
     def _count(self, now: float) -> _Census:
         census, admitted = _Census(), self._conversations.admitted
         for conversation in list(admitted):
@@ -73,7 +84,7 @@ class WarmSet:
             if expect.until < now:
                 del admitted[conversation]
                 continue
-            blocks = self._conversations.own_blocks(conversation)
+            blocks = self._blocks(conversation)
             census.blocks += blocks
             census.least_urgent = max(census.least_urgent, conversation.priority)
             if expect.phase is not Phase.IDLE or expect.rank(now) <= now + SOON_SECONDS:

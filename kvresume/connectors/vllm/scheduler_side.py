@@ -129,6 +129,7 @@ class SchedulerSide:
             settings.max_wait,
             WarmSet(
                 self.conversations,
+                engine.layout,
                 store_blocks + directory.running_is_spare * pool_blocks // 2,
                 pool_blocks,
             ),
