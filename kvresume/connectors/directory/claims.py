@@ -67,14 +67,12 @@ class Claims:
             (number, claim.turn, is_own, self._owner, claim.conversation),
         )
 
-    def supersede(self, claim: Claim) -> None:
+    def supersede(self, conversation: int, before_turn: int) -> None:
         """End its claims of earlier turns. What it saved then is dead, unless others need it."""
-        if claim.turn is None:
-            return
         rows = self._db.execute(
             """DELETE FROM claims WHERE (owner, conversation) = (?, ?) AND turn < ?
             RETURNING checkpoint, is_own""",
-            (self._owner, claim.conversation, claim.turn),
+            (self._owner, conversation, before_turn),
         ).fetchall()
         self._db.executemany(
             """UPDATE checkpoints SET is_dead = 1
@@ -86,7 +84,7 @@ class Claims:
         key = self._owner, news.conversation
         if isinstance(news, Forget):
             if news.has_ended:
-                self.supersede(Claim(news.conversation, sys.maxsize))
+                self.supersede(news.conversation, sys.maxsize)
             self._db.execute("DELETE FROM standings WHERE (owner, conversation) = (?, ?)", key)
             return
         due = math.inf if self._running_is_spare and news.phase is Phase.RUNNING else news.due

@@ -338,8 +338,10 @@ class SqliteDirectory:
             ),
         )
         assert row.lastrowid
+        if (turn := save.claim.turn) is not None:
+            # Where any boundary serves, the prompt's checkpoint adds just a tail to the reply's.
+            self.claims.supersede(save.claim.conversation, turn + layout.resumes_anywhere)
         self.claims.add(save.claim, row.lastrowid, is_own=True)
-        self.claims.supersede(save.claim)
         return plan
 
     def _extent(self, plan: Plan, prefixes: Prefixes) -> tuple[bytes, bytes, int, int]:
