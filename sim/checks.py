@@ -4,6 +4,7 @@ from collections import Counter
 
 from kvresume.bridge.accounting import Reason
 from kvresume.bridge.states import HOLDING, Cause, State
+from kvresume.bridge.warm import MAX_IDLE_PASSES
 from kvresume.connectors.vllm.gate import RECOUNT_PASSES
 from kvresume.connectors.vllm.ledger import Ledger
 from sim.violation import Violation
@@ -25,6 +26,11 @@ _EXCUSES = {
 }
 
 
+def _is_being_confirmed(restore):
+    wait = restore.wait
+    return restore.has_room and wait and (restore.question or wait.cause is not Cause.WARM_SET)
+
+
 class Checks:
     """What only admission promises is raised if the engine enforces it, and otherwise noted."""
 
@@ -43,6 +49,9 @@ class Checks:
         self._waiting_since = {}
         self._fitting, self._fit_for = [], Counter()
         self._refused = None
+        self._idle_passes = 0
+        self._bad_hold = None
+        """Raised after the step, as the connector would catch it."""
         self._watch(side.line, "hold", self._held)
         self._watch(engine.manager, "allocate_slots", self._allocated)
         self._watch(engine.scheduler, "_preempt_request", self._preempted)
@@ -53,11 +62,15 @@ class Checks:
 
     def after_step(self, step):
         self._refused = None
+        if self._bad_hold:
+            raise self._bad_hold
         if reason := self._engine.connector._off_reason:
             raise Violation("internal error", reason)
         self._check_references()
         self._check_windows()
         self._check_room_is_used(step)
+        busy = step.num_scheduled_tokens or self._side.restores.num_copies
+        self._idle_passes = 0 if busy or self._scheduler.running else self._idle_passes + 1
         now = self._engine.clock.now
         if step.num_scheduled_tokens or not self._scheduler.has_unfinished_requests():
             self._moved_at = now
@@ -97,9 +110,18 @@ class Checks:
         method = getattr(owner, name)
         setattr(owner, name, lambda *args, **options: watcher(method, *args, **options))
 
-    def _held(self, hold, restore, *arguments):
-        self._waiting_since.setdefault(restore.request_id, self._engine.clock.now)
-        hold(restore, *arguments)
+    def _held(self, hold, restore, cause, *arguments):
+        now = self._engine.clock.now
+        since = self._waiting_since.setdefault(restore.request_id, now)
+        if cause is Cause.WARM_SET and now - since >= self._max_wait:
+            self._bad_hold = Violation("held too long", restore.request_id)
+        if cause is Cause.WARM_SET and self._is_idle():
+            self._bad_hold = Violation("held on an idle engine", restore.request_id)
+        hold(restore, cause, *arguments)
+
+    def _is_idle(self):
+        is_working = self._scheduler.running or self._side.restores._holding
+        return not is_working and self._idle_passes > MAX_IDLE_PASSES
 
     def _allocated(self, allocate, request, *arguments, **options):
         blocks = allocate(request, *arguments, **options)
@@ -181,7 +203,7 @@ class Checks:
         could_admit = (
             len(scheduler.running) < scheduler.max_num_running_reqs
             and step.total_num_scheduled_tokens < scheduler.max_num_scheduled_tokens - 16
-            and not any(r.ends_pass or (r.has_room and r.wait) for r in restores)
+            and not any(r.ends_pass or _is_being_confirmed(r) for r in restores)
         )
         left = [r for r in self._fitting if could_admit and r.state is State.WAITING]
         self._fit_for = Counter({restore: self._fit_for[restore] + 1 for restore in left})

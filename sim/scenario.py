@@ -22,11 +22,13 @@ from sim.engine import Engine
 from sim.violation import Violation
 from tests.rig import layouts
 from tests.rig.config import BLOCK
+from tests.rig.talk import hinted
 
 FAULTS = (
     *("aborts", "late replies", "lost replies", "directory errors", "slow copies"),
     *("evictions", "damage", "failed ranks", "resets", "logprobs", "preemptions"),
 )
+HINTS = ({"save": False}, {"last_turn": True}, {"keep_seconds": 2})
 MAX_TOKENS = 256
 MAX_STEPS = 20_000
 _ENDS = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ABORTED)
@@ -53,7 +55,7 @@ def choose_setup(seed, chance, admission):
             "max_wait": chance.choice([0.1, 0.5, 2, 60]),
             "lookup_timeout": chance.choice([0.5, 10]),
         },
-        store_pages=chance.choice([60, 200, 2000]),
+        store_pages=chance.choice([24, 60, 200, 2000]),
         asynchronous=chance.random() < 0.5,
         ranks=chance.choice([1, 1, 2]),
         stages=1 if drafts else chance.choice([1, 1, 1, 2]),
@@ -181,11 +183,12 @@ class Scenario:
             new_tokens = chance.randint(1, chance.choice([20, 20, 60, 200]))
             prompt = (history or self._system_prompt) + _tokens(chance, new_tokens)
             skips = chance.random() < 0.15 and "logprobs" in self.faults
+            hints = chance.choice([*[{}] * 9, *HINTS])
             request = self._engine.submit(
                 f"agent {agent} turn -{turns}",
                 prompt[: MAX_TOKENS - reply - 8],
                 reply,
-                sampling={"prompt_logprobs": 1} if skips else None,
+                sampling=hinted(hints) | ({"prompt_logprobs": 1} if skips else {}),
                 priority=chance.randrange(3),
                 arrival_time=now + agent / 1e6,
             )

@@ -67,3 +67,15 @@ def log(monkeypatch):
 
     monkeypatch.setattr(logger, "handle", record_too)
     return handler
+
+
+@pytest.fixture
+def tight(start, monkeypatch):
+    """Starts engines with 1 MiB of host memory, in which each page is an object."""
+    monkeypatch.setattr("kvresume.connectors.transfers.budget.OBJECT_BYTES", 1)
+
+    def tight(settings=None, **options):
+        options = {"blocks": 64, "max_model_len": 1024} | options
+        return start({"host_memory": "1MiB"} | (settings or {}), **options)
+
+    return tight

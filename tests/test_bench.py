@@ -18,7 +18,9 @@ SMALL = ("--agents", "2", "--turns", "3", "--prompt-tokens", "20", "--gap", "0")
 
 def test_summary():
     def turn(prompt_tokens, cached_tokens, restored_tokens, seconds):
-        return Turn(prompt_tokens, 11, cached_tokens, restored_tokens, seconds, reply="")
+        return Turn(
+            prompt_tokens, 11, cached_tokens, restored_tokens, seconds, "", prompt_tokens - 40
+        )
 
     first = [turn(100, 30, 30, 1), turn(150, 110, 46, 2), turn(200, 0, 0, 6)]
     second = [turn(100, None, 0, 1), turn(150, 140, 0, 5)]  # more than its last turn computed

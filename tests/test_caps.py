@@ -28,11 +28,11 @@ def test_folder_stays_under_its_cap_with_its_directory(start, store):
 def test_lower_cap_holds_from_the_next_start(start, store):
     first = start()
     for seed in range(12):
-        first.turn(tokens(100, seed))
+        last = first.turn(tokens(100, seed))
     first.close()
     engine = start({"store_size": "1MiB"})
     assert size_bytes(store) <= 2**20
-    assert engine.cached(engine.turn(tokens(100, seed=11))) == 99
+    assert engine.cached(engine.turn([*last.all_token_ids, 1])) == 103
 
 
 def test_checkpoint_larger_than_the_store_evicts_nothing(start):

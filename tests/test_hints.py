@@ -3,10 +3,7 @@
 import pytest
 
 from tests.rig.engine import tokens
-
-
-def hinted(hints):
-    return {"extra_args": {"kv_transfer_params": {"kvresume": hints}}}
+from tests.rig.talk import Talk, hinted
 
 
 def test_request_that_is_not_saved_still_restores(start):
@@ -24,9 +21,52 @@ def test_reading_from_the_store_passes_host_memory_by(start, store, tier, tmp_pa
     assert engine.status["tokens"][tier] == 43
 
 
-@pytest.mark.parametrize("hints", [None, "save", [1], {"save": 0, "read_from": {}}])
-def test_bad_hint_is_ignored(start, hints):
+@pytest.mark.parametrize(
+    ("hints", "count"),
+    [
+        (None, 0),
+        ("save", 1),
+        ([1], 1),
+        ({"save": 0, "read_from": {}, "last_turn": "yes", "saev": False}, 4),
+        *(({"keep_seconds": bad}, 1) for bad in (-1, 3601, True, "60", float("nan"), 2**63)),
+    ],
+)
+def test_bad_hint_is_ignored_and_counted(start, hints, count):
     engine = start()
     prompt = engine.stored_turn(tokens(40), sampling=hinted(hints))
     engine.turn(prompt, sampling=hinted(hints))
     assert engine.status["tokens"]["host"] == 43
+    assert engine.status["ignored_hints"] == 2 * count
+
+
+def test_last_turn_is_not_saved_and_its_conversation_goes_first(tight):
+    engine = tight({"store": "memory"})
+    older, ending = Talk(engine, 20, 1), Talk(engine, 20, 2)
+    older.turn()
+    ending.turn(after_seconds=100)
+    saves = engine.status["saves"]
+    assert ending.turn(hints={"last_turn": True}) == 0
+    assert engine.status["saves"] == saves
+    Talk(engine, 30, 3).turn()
+    assert older.turn() == 0
+
+
+@pytest.mark.parametrize(("keep_seconds", "lost_pages"), [(1000, 0), (500, 12), (0, 12)])
+def test_conversation_is_kept_for_as_long_as_it_asks(tight, keep_seconds, lost_pages):
+    engine = tight({"store": "memory"})
+    talk = Talk(engine, 12, 0)
+    talk.turn(hints={"keep_seconds": keep_seconds})
+    for seed in range(1, 10):
+        Talk(engine, 25, seed).turn(after_seconds=100)
+    assert talk.turn() == lost_pages
+
+
+def test_hints_keep_a_quarter_of_the_store_at_most(tight):
+    engine = tight({"store": "memory"})
+    talks = [Talk(engine, 6, seed) for seed in range(8)]
+    for talk in talks:
+        talk.turn(hints={"keep_seconds": 3600})
+    assert engine.status["ignored_hints"] == 6
+    other = Talk(engine, 42, 9)
+    other.turn(after_seconds=100)
+    assert [talk.turn() for talk in (other, *talks[:2])] == [0, 0, 0]

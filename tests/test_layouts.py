@@ -1,8 +1,14 @@
 """Every cache layout resumes at the exact token. The rig's model checks each byte that it reads."""
 
+from functools import partial
+
 import pytest
 
+from kvresume.bridge.keys import Prompt
 from kvresume.bridge.layout import Kind
+from kvresume.bridge.manifest import Checkpoint
+from kvresume.bridge.messages import Claim
+from kvresume.connectors.directory import sqlite
 from tests.rig import layouts
 from tests.rig.config import BLOCK
 from tests.rig.engine import tokens
@@ -186,3 +192,18 @@ def test_gpu_hit_inside_a_block_that_beats_the_checkpoint_is_no_loss(start, log)
     assert (engine.resumed_at(request), engine.restored[request.request_id]) == (EDGE + 12, 0)
     assert log.warnings() == []
     assert engine.status["tokens"]["gpu"] == EDGE + EDGE + 12
+
+
+def test_repeated_lookup_keeps_a_checkpoint_that_newer_ones_hide(start, monkeypatch):
+    engine = start(layers=layouts.window, blocks=48)
+    prompt = engine.stored_turn(tokens(40)) + tokens(60, seed=1)
+    prefixes = engine.side._namespace.prefixes_of(Prompt(engine.side._namespace.key, prompt))
+    look_up = partial(engine.directory.lookup, -1, prefixes, Claim(-1, 0), len(prompt) - 1)
+    known, _ = look_up()
+    engine.stored_turn(prompt[:80], reply=1)
+    monkeypatch.setattr(sqlite, "MAX_CANDIDATES", 1)
+    monkeypatch.setattr(Checkpoint, "is_whole", lambda *_: False)  # it lacks part of a window
+    assert look_up()[0] is None
+    assert look_up(known)[0] is known
+    assert known.num_tokens == 43
+    engine.directory.release(-1)

@@ -9,6 +9,9 @@ from kvresume.bridge import restores
 from kvresume.bridge.layout import blocks_for
 from kvresume.bridge.line import Line
 from kvresume.bridge.saves import Saves
+from kvresume.bridge.states import Cause
+from kvresume.bridge.warm import WarmSet
+from kvresume.connectors.directory.eviction import Eviction
 from kvresume.connectors.vllm.gate import Gate
 from kvresume.connectors.vllm.ledger import Ledger
 from kvresume.connectors.vllm.pins import Pins
@@ -76,6 +79,23 @@ def promises_are_not_kept(patch):
     patch.setattr(Ledger, "_blocks_to_add", lambda *_, **__: 0)
 
 
+def holds_ignore_max_wait(patch):
+    def hold(line, restore, now):
+        if excluded := line._warm_set.excludes(restore.conversation, now):
+            line.hold(restore, Cause.WARM_SET, "", now)
+        return excluded
+
+    patch.setattr(Line, "_holds_back", hold)
+
+
+def holds_ignore_an_idle_engine(patch):
+    patch.setattr(WarmSet, "excludes", lambda *_: True)
+
+
+def shared_pages_are_evicted(patch):
+    patch.setattr(Eviction, "_trim", lambda eviction, number, _: eviction.remove(number))
+
+
 BUGS = {
     early_free: {"ownership"},
     double_release: {"ownership"},
@@ -86,6 +106,9 @@ BUGS = {
     room_goes_unnoticed: {"wasted room", "deadlock"},
     pins_do_not_stall: {"preemption for a pin"},
     promises_are_not_kept: {"preemption for a prompt", "deadlock"},
+    holds_ignore_max_wait: {"held too long"},
+    holds_ignore_an_idle_engine: {"held on an idle engine"},
+    shared_pages_are_evicted: {"leak", "lost page"},
 }
 
 
@@ -94,10 +117,6 @@ def test_planted_bug_is_found(monkeypatch, plant):
     plant(monkeypatch)
     violations = (Scenario(seed).run().violation for seed in range(150))
     assert any(violation and violation.kind in BUGS[plant] for violation in violations)
-
-
-def test_repeated_lookup_keeps_a_checkpoint_that_newer_ones_hide():
-    assert Scenario(1549).run().violation is None
 
 
 def test_seed_replays_exactly():

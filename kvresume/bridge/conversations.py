@@ -164,6 +164,8 @@ class Conversations:
 
     def _next_turn(self, conversation: Conversation, phase: Phase, now: float) -> Expect:
         rhythm, gaps = self.rhythm, conversation.gaps
+        if not (gaps or rhythm.has_returns):  # with nothing to go by, the most recent is kept
+            return Expect(conversation.id, phase, now)
         return Expect(
             conversation.id, phase, now + rhythm.gap_seconds(gaps), rhythm.doubt_seconds(gaps)
         )

@@ -41,7 +41,7 @@ class Rhythm:
         self._starts_since_return = 0
 
     def gap_seconds(self, own_gaps: Sequence[float]) -> float:
-        return statistics.median(own_gaps or self._gaps or [DEFAULT_GAP_SECONDS])
+        return statistics.median(own_gaps or self._gaps)
 
     def doubt_seconds(self, own_gaps: Sequence[float]) -> float:
         """A first turn may be the only one, so it ranks as if its gap were that much longer."""

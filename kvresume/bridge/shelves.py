@@ -69,8 +69,9 @@ class Shelves:
                 shelf.absent[object_id] = None
         shelf.fetches = shelf.expect.phase is Phase.WAITING
 
-    def loading(self, conversation: int) -> None:
-        self._turns_since_load = 0
+    def loading(self, conversation: int, *, only_tails: bool) -> None:
+        if not only_tails:  # which the GPU's cache never has
+            self._turns_since_load = 0
         if shelf := self._shelves.get(conversation):
             shelf.fetches = False
 
@@ -109,9 +110,13 @@ class Shelves:
             self._expire(now)
         if self._unwanted:
             return self._unwanted.popitem(last=False)[0]
-        stocked = (shelf for shelf in self._shelves.values() if shelf.evictable)
+        stocked = (
+            shelf
+            for shelf in self._shelves.values()
+            if shelf.evictable and shelf.expect.rank(now) > later_than
+        )
         shelf = max(stocked, key=lambda shelf: shelf.rank(now), default=None)
-        if shelf is None or shelf.rank(now) <= later_than:
+        if shelf is None:
             return None
         object_id, _ = shelf.evictable.popitem()
         shelf.absent[object_id] = None

@@ -101,6 +101,7 @@ class Agents:
 
     def _step(self) -> bool:
         engine, model = self._engine, self._model
+        waits_for_copy = self._quiet_steps() > 1 and any(lane.tasks for lane in engine.lanes)
         scheduled = engine.dispatch().num_scheduled_tokens
         for name, count in scheduled.items():
             request = engine.scheduler.requests[name]
@@ -111,7 +112,7 @@ class Agents:
         seconds = model.stride * engine.world.decode_seconds
         seconds += model.prefill_tokens / engine.world.prefill_tokens_per_second
         if not scheduled:
-            seconds = max((self._quiet_steps() - 1) * engine.world.decode_seconds, 0)
+            seconds = waits_for_copy * max(self._quiet_steps() - 1, 0) * engine.world.decode_seconds
         engine.pass_time(seconds or EMPTY_STEP_SECONDS)
         engine.deliver()
         return bool(scheduled)

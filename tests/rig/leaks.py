@@ -17,3 +17,20 @@ def check_side_is_empty(engine):
     rows = directory._db.execute(query + "(owner, until) = (?1, ?2)", (directory._owner, math.inf))
     assert not rows.fetchall()
     assert not directory._writing
+    check_directory(directory)
+
+
+def check_directory(directory):
+    """Its sums are right, and no checkpoint has lost what another extends."""
+    faults = [
+        "SELECT 1 FROM totals WHERE bytes != (SELECT coalesce(sum(bytes), 0) FROM checkpoints)",
+        """SELECT 1 FROM checkpoints c WHERE writer IS NULL AND bytes
+            != (SELECT coalesce(sum(bytes), 0) FROM objects WHERE checkpoint = c.number)""",
+        """SELECT 1 FROM checkpoints c WHERE kept_tokens < shared_tokens OR shared_tokens
+            != (SELECT coalesce(max(start_tokens), 0) FROM checkpoints WHERE parent = c.number)""",
+        "SELECT 1 FROM checkpoints WHERE parent NOT IN (SELECT number FROM checkpoints)",
+        """SELECT 1 FROM boundaries b JOIN checkpoints ON checkpoint = number
+            WHERE b.num_tokens > kept_tokens""",
+        "PRAGMA foreign_key_check",
+    ]
+    assert [query for query in faults if directory._db.execute(query).fetchone()] == []

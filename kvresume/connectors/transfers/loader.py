@@ -64,8 +64,9 @@ class Loader:
         self.thread = JobThread("load")
 
     def submit(self, job: Load, after: Mark) -> None:
+        only_tails = all(len(segment.block_ids) == 1 for segment in job.segments or ())
         with self._host.shelves() as shelves:
-            shelves.loading(job.conversation)
+            shelves.loading(job.conversation, only_tails=only_tails)
         self.thread.submit(partial(self._run, job, after))
 
     def _run(self, job: Load, after: Mark) -> None:

@@ -113,7 +113,7 @@ class Gate:
         now = self._clock()
         self._restores.withdraw_offer(now)
         if not self._is_walking:  # a save may end later in the pass, after others were refused
-            self._is_walking = True
+            self._is_walking, self._ledger.hit_was_in_the_way = True, False
             self._pool_free_blocks = self._pool.get_num_free_blocks()
             self._ledger_free_blocks = self._ledger.free_blocks()
         may_fit = self._ledger.may_fit(request)
@@ -124,7 +124,11 @@ class Gate:
         self._stopped_passes += 1
         recount = self._ledger.recycles and not self._stopped_passes % RECOUNT_PASSES
         gained: bool = self._pool.get_num_free_blocks() > self._pool_free_blocks or (
-            recount and self._ledger.free_blocks() > self._ledger_free_blocks
+            recount
+            and (
+                self._ledger.hit_was_in_the_way
+                or self._ledger.free_blocks() > self._ledger_free_blocks
+            )
         )
         if gained:
             self._restores.line.unsettle()

@@ -59,6 +59,9 @@ class Ledger:
         self._not_yet_ahead: deque[_Holder] | None = None
         self._ahead_blocks = 0
         self._last_hit: tuple[Any, Any] | None = None
+        self._state_blocks = sum(g.max_blocks or 0 for g in groups if g.kind is Kind.RECURRENT)
+        self.hit_was_in_the_way = False
+        """A state on the GPU takes a block, so a refused request may fit once that is evicted."""
 
     def __len__(self) -> int:
         return len(self._holders)
@@ -188,6 +191,8 @@ class Ledger:
                 needed_blocks += 1  # a hit that ends inside a block gets a copy of that block
         # What is larger than the pool by our estimate runs when it has the pool to itself.
         needed_blocks = min(needed_blocks, self._pool_blocks)
+        if local_tokens and 0 < needed_blocks - free_blocks <= self._state_blocks:
+            self.hit_was_in_the_way = True
         return Capacity(needed_blocks, free_blocks, peak_blocks <= self._pool_blocks)
 
     def _measure_rest(self, holder: _Holder) -> Capacity:

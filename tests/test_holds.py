@@ -1,0 +1,98 @@
+"""Admission by conversation. The store holds 56 pages, and the pool 64 blocks."""
+
+import pytest
+
+from kvresume.bridge.warm import MAX_IDLE_PASSES
+from tests.rig.talk import Talk
+
+MEMORY = {"store": "memory"}
+
+
+def crowd(engine, reply=200):
+    """Four warm conversations that fill the room and are due at once. The last is running."""
+    talks = [Talk(engine, 18, seed) for seed in range(4)]
+    for talk in talks * 2:
+        talk.turn()
+    request = talks[-1].send(reply=reply)
+    engine.run_until(lambda: request.num_output_tokens)
+    return talks
+
+
+def test_cold_conversation_is_held_while_warm_ones_go_ahead(tight, log):
+    engine = tight(MEMORY)
+    talks = crowd(engine)
+    cold, warm = Talk(engine, 18, 9).send(), talks[2].send()
+    engine.run_until(warm.is_finished)
+    assert cold.num_computed_tokens == 0
+    assert [(w["request_id"], w["for"]) for w in engine.status["waiting"]] == [
+        (cold.request_id, "warm_set")
+    ]
+    assert engine.status["decisions"]["hold"] == 1
+    assert log.lines("waiting for warm conversations")
+
+
+def test_hold_ends_when_the_engine_would_idle(tight):
+    engine = tight(MEMORY)
+    running = crowd(engine, reply=20)[-1].request
+    cold = Talk(engine, 18, 9).send()
+    engine.run_until(running.is_finished)
+    assert cold.num_computed_tokens == 0
+    engine.step()
+    assert cold.num_computed_tokens > 0
+
+
+def test_warm_waiter_that_cannot_run_holds_nobody_for_long(tight):
+    engine = tight(MEMORY)
+    talks = crowd(engine, reply=2)
+    engine.drain()
+    engine.clear_gpu()
+    make_room = engine.hog(64 - 16)
+    talks[2].send()
+    engine.step(3)
+    cold = Talk(engine, 15, 9).send()
+    engine.run_until(cold.is_finished, limit=MAX_IDLE_PASSES + 8)
+    assert engine.status["decisions"]["hold"] == 1
+    make_room()
+
+
+def test_nobody_is_held_past_max_wait(tight):
+    engine = tight(MEMORY | {"max_wait": 1.5})
+    running = crowd(engine)[-1].request
+    cold = Talk(engine, 18, 9).send()
+    engine.run_until(lambda: engine.status["waiting"])
+    engine.run_until(lambda: cold.num_computed_tokens, seconds=0.05)
+    assert 1 < engine.clock.now <= 1.55
+    assert not running.is_finished()
+
+
+@pytest.mark.parametrize(
+    ("settings", "pages", "options"),
+    [
+        ({"host_memory": "4MiB"}, 18, {}),
+        ({"admission": "off"}, 18, {}),
+        ({}, 18, {"hints": {"save": False}}),
+        ({}, 18, {"priority": -1}),
+        ({}, 1, {}),
+    ],
+    ids=["all fit", "off", "not saved", "urgent", "small"],
+)
+def test_who_is_not_held(tight, settings, pages, options):
+    engine = tight(MEMORY | settings, scheduling_policy="priority", blocks=65)
+    crowd(engine)
+    engine.run_until(Talk(engine, pages, 9).send(**options).is_finished, limit=8)
+    assert engine.status["decisions"]["hold"] == 0
+
+
+def test_shadow_counts_a_hold_and_makes_none(tight):
+    engine = tight(MEMORY | {"admission": "shadow"})
+    crowd(engine)
+    engine.run_until(Talk(engine, 18, 9).send().is_finished, limit=8)
+    assert engine.status["decisions"]["hold"] == 1
+
+
+def test_nobody_is_held_while_no_conversation_comes_back(tight):
+    engine = tight(MEMORY)
+    for seed in range(12):
+        Talk(engine, 18, seed).send(reply=10 + seed)
+    engine.drain()
+    assert engine.status["decisions"]["hold"] == 0
