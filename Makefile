@@ -52,7 +52,8 @@ lint: env
 	.venv/bin/mypy
 
 compare: env
-	.venv/bin/python -m e2e.compare
+	.venv/bin/python -m e2e.compare --case ample
+	.venv/bin/python -m e2e.compare --case tight
 
 simulate: env
 	$(SIMULATE) --seeds $(SEEDS) --admission on off

@@ -189,6 +189,38 @@ class TestServing:
         assert [cached(server.complete(prompt)) for _ in range(2)] == [0, 199]
 
 
+class TestShortOfMemory:
+    """Host memory is the only tier, and holds less than half of the workload's live KV."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(model, uncached, tmp_path_factory):
+        settings = {"store": "memory", "host_memory": "20MiB"}
+        with serve(model, tmp_path_factory.mktemp("short") / "log", settings) as server:
+            yield server
+
+    def test_small_workload(self, server, uncached):
+        run, status = server.run_small_workload(), server.status()
+        replies = [[turn.reply for turn in agent] for agent in run.turns]
+        assert replies == [[turn.reply for turn in agent] for agent in uncached.run.turns]
+        assert summarize(run).reuse > 0.7  # it depends on timing, so the target is a benchmark's
+        assert status["decisions"]["hold"] > 0
+        assert status["tokens"]["host"] > 0
+        assert status["returns"] == 40
+
+    def test_bench_replays_a_trace(self, server, tmp_path):
+        requests = [
+            {"in": size, "out": 400, "hash_ids": list(range(size // 64)), "think_time": 100}
+            for size in (20_000, 21_000, 30_000)
+        ]
+        (tmp_path / "trace.json").write_text(json.dumps({"block_size": 64, "requests": requests}))
+        command = [sys.executable, "-m", "kvresume", "bench", server.url, "--traces", str(tmp_path)]
+        command += ["--scale", "0.02", "--max-gap", "0.1", "--json"]
+        summary = json.loads(subprocess.check_output(command))
+        assert (summary["prompt_tokens"], summary["cached_tokens"]) == (1420, 407 + 427)
+        assert summary["reuse"] == 1
+
+
 def test_restarts(model, uncached, tmp_path):
     settings = {"store": str(tmp_path / "store"), "host_memory": "64MiB"}
     log, moved = tmp_path / "log", shutil.copytree(model, tmp_path / "moved")

@@ -59,16 +59,13 @@ def test_damaged_page_falls_back_and_is_rewritten(start, store, log, damage, asy
     assert engine.status["recomputed"]["damaged_page"] == 4 * BLOCK
     engine.clear_gpu()
     assert engine.cached(engine.turn([*request.all_token_ids, 1])) == len(prompt) + 3
-    listed = {
-        object_id for manifest in manifests(store) for object_id in manifest.groups[0].object_ids()
-    }
-    assert len(list(store.glob("pages/*.data"))) == len(listed)
+    assert len(list(store.glob("pages/*.data"))) == len(engine.directory.wanted_ids())
 
 
 def test_page_damaged_in_host_memory_is_caught(start, store):
     engine = start()
     prompt = conversation(engine, 1)
-    (object_id,) = manifests(store)[0].groups[0].object_ids()
+    object_id = manifests(store)[0].groups[0].ranks[0][0].object_id
     engine.transfers().host._objects[object_id].data[100] ^= 1
     assert engine.cached(engine.turn(prompt)) == 0
 
@@ -213,10 +210,7 @@ def test_files_evicted_while_a_write_hangs_are_deleted_afterwards(start, store, 
     del adapter.pop_completed_store_tasks
     engine.turn(tokens(100, seed=9))
     engine.drain()
-    listed = {
-        object_id for manifest in manifests(store) for object_id in manifest.groups[0].object_ids()
-    }
-    assert len(list(store.glob("pages/*.data"))) == len(listed)
+    assert len(list(store.glob("pages/*.data"))) == len(engine.directory.wanted_ids())
 
 
 def test_lease_whose_release_failed_is_released_later(start, store):

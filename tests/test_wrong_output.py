@@ -149,7 +149,7 @@ class TestReset:
     def test_load_that_fails_afterwards_does_not_fall_back_to_the_old_namespace(self, start, store):
         engine = start({"host_mode": "buffer"})
         prompt = engine.stored_turn(tokens(70))
-        (object_id,) = manifests(store)[-1].groups[0].object_ids()
+        object_id = manifests(store)[-1].groups[0].ranks[0][0].object_id
         next(store.glob(f"pages/*{object_id.hex()}.data")).unlink()
         gate = engine.gate(engine.transfers().loader, "_load")
         request = engine.add(prompt)

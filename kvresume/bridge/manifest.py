@@ -57,9 +57,6 @@ class GroupPages(msgspec.Struct, frozen=True):
         own = slice(blocks.start - self.first_block, blocks.stop - self.first_block)
         return [pages[own] for pages in self.ranks]
 
-    def object_ids(self) -> set[bytes]:
-        return {page.object_id for rank in self.ranks for page in rank}
-
 
 class Manifest(msgspec.Struct, frozen=True):
     """The pages live at ``num_tokens``, less any before ``start_tokens`` that its parents have."""
