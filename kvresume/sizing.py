@@ -68,6 +68,7 @@ class Outcome:
 _ROWS: dict[str, Callable[[Outcome], str]] = {
     "reuse": lambda o: "n/a" if o.reuse is None else f"{o.reuse:.3f}",
     "turns an hour": lambda o: f"{o.turns_per_hour:,.0f}",
+    "prompt tokens, mean": lambda o: f"{o.mean_prompt_tokens:,.0f}",
     "first token, mean": lambda o: f"{o.ttft_seconds.mean:.1f} s",
     "first token, median": lambda o: f"{o.ttft_seconds.p50:.1f} s",
     "first token, 90%": lambda o: f"{o.ttft_seconds.p90:.1f} s",

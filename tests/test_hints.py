@@ -70,3 +70,17 @@ def test_hints_keep_a_quarter_of_the_store_at_most(tight):
     other = Talk(engine, 42, 9)
     other.turn(after_seconds=100)
     assert [talk.turn() for talk in (other, *talks[:2])] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(("prompt_tokens", "saves"), [(19, False), (31, True), (32, True)])
+def test_short_request_can_not_keep_the_long_checkpoint_that_it_starts(tight, prompt_tokens, saves):
+    engine = tight({"store": "memory"})
+    for seed in range(3):
+        prompt = tokens(18 * 16 + 5, seed)
+        engine.turn(prompt)
+        hints = {"keep_seconds": 3600, "save": saves}
+        engine.turn(prompt[:prompt_tokens], reply=1, sampling=hinted(hints))
+    assert engine.status["ignored_hints"] == (0 if saves else 3)
+    other = Talk(engine, 30, 9)
+    other.turn(after_seconds=1000)
+    assert other.turn(after_seconds=1) == 0

@@ -1,5 +1,6 @@
 """Host memory over a folder: what it keeps, what it reads ahead, and when a read isn't worth it."""
 
+import itertools
 import time
 
 import pytest
@@ -80,6 +81,16 @@ def test_expected_turn_is_prefetched_while_the_engine_takes_no_step(tight):
         assert time.monotonic() < deadline
         time.sleep(0.01)
     assert pages_read(engine, person.turn) == 0
+
+
+def test_late_conversation_does_not_evict_its_own_pages_to_read_its_others(tight, no_prefetch):
+    engine = tight()
+    talks = [Talk(engine, 20, 2), Talk(engine, 40, 1)]
+    for talk, seconds in zip(talks * 3, [5, 1] * 3, strict=True):
+        talk.turn(after_seconds=seconds)
+    prefetcher, ticks = engine.transfers().prefetcher, itertools.count(engine.clock.now + 8, 1e-6)
+    engine.transfers().host._clock = ticks.__next__
+    assert not all(prefetcher._fetch_batch(prefetcher.folder) for _ in range(50))
 
 
 def test_nothing_is_prefetched_while_the_gpu_holds_everyone(tight):

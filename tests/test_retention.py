@@ -122,9 +122,34 @@ def test_session_header_keeps_the_rhythm_through_a_rewritten_history(engine):
     old.turn(after_seconds=1)
     other.turn(after_seconds=20)
     old.turn()
-    new = Talk(engine, 22, 3, session_id="named")
-    new.turn(after_seconds=1)
-    assert (other.turn(), new.turn()) == (0, 0)  # the old branch was due first, and made the room
+    dues = []
+    for seed, fields in [(3, {"session_id": "named"}), (4, {})]:
+        Talk(engine, 2, seed, **fields).turn()
+        dues.append([*engine.side.conversations._idle.values()][-1].expect.due - engine.clock.now)
+    assert dues[0] == 10.5 != dues[1]
+
+
+def test_subagent_with_its_parents_session_header_does_not_evict_it(engine):
+    slow, parent = Talk(engine, 20, 7), Talk(engine, 20, 1, session_id="named")
+    slow.turn()
+    slow.turn(after_seconds=100)
+    for _ in range(3):
+        parent.turn(after_seconds=5)
+    Talk(engine, 25, 2, session_id="named").turn(after_seconds=1)
+    assert parent.turn(after_seconds=3) == 0
+
+
+def test_conversation_that_was_running_in_a_dead_engine_gives_up_its_room(tight, store):
+    settings = {"store_size": "1180KiB", "host_mode": "buffer"}
+    survivor, dying = tight(settings), tight(settings)
+    talk = Talk(dying, 40, 1)
+    talk.turn()
+    request = talk.send(reply=200)
+    dying.run_until(lambda: request.num_output_tokens > 8)
+    other = Talk(survivor, 30, 2)
+    assert [other.turn(after_seconds=100) for _ in range(2)][-1] > 0
+    (store / "owners" / dying.directory._owner).unlink()  # as the end of its lock would lead to
+    assert [other.turn(after_seconds=11) for _ in range(2)][-1] == 0
 
 
 def test_template_that_rewrites_the_end_continues_the_conversation(tight):

@@ -28,6 +28,7 @@ class SaveOutcome(StrEnum):
     STORE_FULL = "store_full"
     OUTRANKED = "outranked"
     WRITE_FAILED = "write_failed"
+    RANKS_DIFFER = "ranks_differ"
     DIRECTORY_ERROR = "directory_error"
     PARENT_GONE = "parent_gone"
     GAVE_WAY = "gave_way"

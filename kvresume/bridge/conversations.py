@@ -127,8 +127,8 @@ class Conversations:
             found = Conversation(number, identity, tip, Expect(number, Phase.WAITING, now))
             found.known_tokens = len(tokens)
             self.rhythm.started()
-            if prompt.conversation and alike:
-                self._take_over(found, alike[-1])
+            if prompt.conversation and alike:  # a rewritten history, or a sub-agent
+                found.gaps.extend(alike[-1].gaps)
         found.hints, found.priority = hints, priority
         found.prompt_tokens = found.num_tokens = len(tokens)
         found.hit_tokens = 0
@@ -170,19 +170,13 @@ class Conversations:
             conversation.id, phase, now + rhythm.gap_seconds(gaps), rhythm.doubt_seconds(gaps)
         )
 
-    def _take_over(self, conversation: Conversation, namesake: Conversation) -> None:
-        """The history was rewritten, or this is a sub-agent: the old branch isn't given up."""
-        conversation.gaps.extend(namesake.gaps)
-        if namesake not in self._kept:
-            self._forget(namesake, has_ended=False)
-
     def _keep(self, conversation: Conversation, now: float) -> float:
         if not conversation.hints.keep_seconds:
             return -math.inf
         self._kept = {one: None for one in self._kept if one.expect.kept_until > now}
         # Not their own blocks: a client could then keep any prefix that it had stored before.
         sizes = (self._layout.resume_blocks(one.num_tokens) for one in (*self._kept, conversation))
-        if sum(sizes) > MAX_KEPT_SHARE * self._store_blocks:
+        if not conversation.hints.stores or sum(sizes) > MAX_KEPT_SHARE * self._store_blocks:
             self._counters.ignored_hints += 1
             return -math.inf
         self._kept[conversation] = None

@@ -9,6 +9,9 @@ NULL_BLOCK = 0
 """What a block table holds where the request has no block."""
 _UNPAGED_BOUNDARY_TOKENS = 128
 
+Writers = tuple[tuple[int, ...], ...] | None
+"""By rank, then by group: the rank that stores its pages for it. With None, each stores its own."""
+
 
 def blocks_for(num_tokens: int, block_tokens: int) -> int:
     return -(-num_tokens // block_tokens)
@@ -79,6 +82,8 @@ class Layout:
     """By rank, then by group. It is 0 where a pipeline stage has none of the group's layers."""
     is_exact: bool = True
     """Checkpoints can end at any token. If not, only where the engine sets its states aside."""
+    writers: Writers = None
+    """Set if some ranks should have identical pages, as with MLA."""
 
     @property
     def num_ranks(self) -> int:

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from kvresume.bridge.accounting import SaveOutcome
 from kvresume.bridge.keys import Prompt
+from kvresume.bridge.layout import Writers
 from kvresume.bridge.manifest import Checkpoint, Page
 
 # To every tier that evicts: the directory, and workers that keep copies in host memory.
@@ -97,6 +98,7 @@ class PlanSave:
     claim: Claim
     held_from: list[int]
     """By group: the first position in its block table that can be saved."""
+    writers: Writers = None
 
 
 @dataclass(frozen=True)
@@ -200,6 +202,7 @@ class Store:
     """By group. The pages captured in ``slot`` come after these."""
     slot: int | None
     conversation: int
+    writers: Writers = None
 
 
 @dataclass(frozen=True)

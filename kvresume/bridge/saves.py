@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from kvresume.bridge.accounting import Counters, SaveOutcome
 from kvresume.bridge.keys import Prompt
-from kvresume.bridge.layout import NULL_BLOCK, Kind, Layout
+from kvresume.bridge.layout import NULL_BLOCK, Kind, Layout, Writers
 from kvresume.bridge.manifest import Page
 from kvresume.bridge.messages import (
     Abandon,
@@ -64,6 +64,7 @@ class Save:
     slot: int | None
     started_at: float
     """On the saves' own clock, which runs only while the engine steps."""
+    writers: Writers
     pinned: bool = True
     planned: bool = False
     stored_before: list[int] = field(default_factory=list)
@@ -79,8 +80,11 @@ class Save:
 class Saves:
     """plan -> copy -> store -> publish. A block is pinned until every rank has copied it."""
 
-    def __init__(self, layout: Layout, num_slots: int, outbox: Outbox, counters: Counters) -> None:
+    def __init__(
+        self, layout: Layout, num_slots: int, writers: Writers, outbox: Outbox, counters: Counters
+    ) -> None:
         self._layout = layout
+        self._writers = writers
         self._outbox = outbox
         self._counters = counters
         self._ids = itertools.count()
@@ -142,9 +146,10 @@ class Saves:
             held_from,
             slot,
             self._stepping_seconds,
+            self._writers,
         )
         self._saves[save_id] = save
-        self._outbox.directory.append(PlanSave(save_id, prompt, claim, held_from))
+        self._outbox.directory.append(PlanSave(save_id, prompt, claim, held_from, save.writers))
         return save
 
     def planned(self, event: Planned) -> None:
@@ -155,7 +160,7 @@ class Saves:
             save.stored_before = [part.start for part in parts]
             new_ids = [ids[part] for ids, part in zip(save.block_ids, parts, strict=True)]
             slot = save.slot if event.is_whole else None
-            job = Store(save.id, event.manifest_id, new_ids, slot, save.conversation)
+            job = Store(save.id, event.manifest_id, new_ids, slot, save.conversation, save.writers)
             self._outbox.workers.append(job)
             for group, num_blocks in enumerate(save.stored_before):
                 self._unpin_first(save, group, num_blocks)
@@ -182,6 +187,13 @@ class Saves:
         pages = [pages for _, pages in sorted(save.stored.items()) if pages is not None]
         if save.abandoned or len(pages) < self._layout.num_ranks:
             self._abandon(save, save.abandoned or SaveOutcome.WRITE_FAILED, now)
+        elif not all(
+            pages[rank][group] == pages[writer][group]
+            for rank, writers in enumerate(save.writers or ())
+            for group, writer in enumerate(writers)
+        ):
+            self._writers = None  # their checksums disagree, so from now on each stores its own
+            self._abandon(save, SaveOutcome.RANKS_DIFFER, now)
         else:
             save.publishing = True
             self._outbox.directory.append(Publish(save.id, pages))
@@ -271,11 +283,19 @@ class Saves:
         self._unpin(save)
         self._free_slot(save)
         self._count(save.request_id, outcome, now)
-        pages = [page for groups in save.stored.values() for g in groups or () for page in g]
+        stored = [
+            (own, not save.writers or save.writers[rank][group] == rank)
+            for rank, groups in save.stored.items()
+            for group, own in enumerate(groups or ())
+            if own
+        ]
         if outcome is SaveOutcome.PUBLISHED:
-            self._counters.saved_bytes += sum(page.length for page in pages)
-        elif pages:
-            self._outbox.workers.append(Delete(list({page.object_id for page in pages})))
+            self._counters.saved_bytes += sum(
+                len(own) * own[0].length for own, wrote in stored if wrote
+            )
+        elif stored:
+            object_ids = {page.object_id for own, _ in stored for page in own}
+            self._outbox.workers.append(Delete(list(object_ids)))
 
     def _unpin(self, save: Save) -> None:
         if save.pinned:

@@ -29,8 +29,8 @@ def http_url(url: str) -> str:
 
 
 def positive(value: float | None) -> float | None:
-    if value is not None and not 0 < value <= 10**12:
-        raise typer.BadParameter("it must be a number above 0")
+    if value is not None and not 1e-9 <= value <= 1e12:
+        raise typer.BadParameter("it must be a number above 0, from 1e-9 to 1e12")
     return value
 
 

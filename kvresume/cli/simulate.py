@@ -65,7 +65,7 @@ def simulate(
         int, typer.Option(min=64, max=2**24, help="Conversations that reach this are left out.")
     ] = 200_000,
     turns: Annotated[
-        int, typer.Option(min=0, help="To measure. With 0, each conversation runs once.")
+        int, typer.Option(min=0, max=10**9, help="To measure. With 0, each conversation runs once.")
     ] = Plan.turns,
     seed: int = 0,
     as_json: AsJson = False,

@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from kvresume.connectors.log import logger
 
@@ -31,6 +32,25 @@ class JobThread:
 
     def submit(self, job: Callable[[], None]) -> None:
         self._jobs.put(job)
+
+    def call(self, job: Callable[[], None]) -> Future[None]:
+        """Its error goes to the caller."""
+        outcome: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                job()
+            except Exception as error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(None)
+
+        self.submit(run)
+        return outcome
+
+    def wait_until_idle(self, timeout_seconds: float) -> None:
+        with self._jobs.all_tasks_done:
+            self._jobs.all_tasks_done.wait_for(lambda: self.idle, timeout_seconds)
 
     def close(self, timeout_seconds: float) -> bool:
         """Finish the queued calls. Returns False if time ran out."""

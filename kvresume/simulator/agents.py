@@ -97,7 +97,10 @@ class Agents:
                 moved_at = engine.clock.now
                 yield from self._collect()
             elif engine.clock.now - moved_at > STUCK_SECONDS:
-                raise TraceError("the simulated engine is stuck: give it a larger pool")
+                raise TraceError(
+                    f"nothing ran for {STUCK_SECONDS} simulated seconds: "
+                    "the pool is too small, or the copy rate too low"
+                )
 
     def _step(self) -> bool:
         engine, model = self._engine, self._model

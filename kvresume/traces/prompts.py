@@ -1,4 +1,4 @@
-"""Turns a trace's block ids into prompts that share exactly what the recorded ones did."""
+"""Turns a trace's block ids into prompts that extend each other as the recorded ones did."""
 
 import itertools
 import random

@@ -4,21 +4,31 @@ import math
 import sqlite3
 import sys
 import threading
+from collections.abc import Callable
 
 from kvresume.bridge.messages import Claim, Expect, Forget, Phase
 from kvresume.connectors.directory.schema import transaction
 
-RANK = (
-    "iif(kept_until > :now, -9e999, due + iif(is_idle, 2 * max(:now - due, 0), 0) + doubt_seconds)"
-)
-"""``Expect.rank`` of a row of ``standings``, with a hint to keep it counted in."""
+RANK = "due + iif(is_idle, 2 * max(:now - due, 0), 0) + doubt_seconds"
+"""``Expect.rank`` of a row of ``standings``."""
+IS_KEPT = "kept_until > :now"
+OWNER_CHECK_SECONDS = 10.0
 
 
 class Claims:
-    def __init__(self, db: sqlite3.Connection, owner: str, *, running_is_spare: bool) -> None:
+    def __init__(
+        self,
+        db: sqlite3.Connection,
+        owner: str,
+        is_alive: Callable[[str], bool],
+        *,
+        running_is_spare: bool,
+    ) -> None:
         """With ``running_is_spare``, a conversation that is on the GPU ranks behind all others."""
         self._db = db
         self._owner = owner
+        self._is_alive = is_alive
+        self._owners_checked_at = -math.inf
         self._running_is_spare = running_is_spare
         self._lock = threading.Lock()
         self._news: dict[int, Expect | Forget] = {}
@@ -51,20 +61,32 @@ class Claims:
     def expire(self, now: float) -> None:
         self._db.execute("DELETE FROM standings WHERE until < ?", (now,))
 
+    def forget_dead_engines(self, now: float) -> None:
+        """Their requests never end, so would outrank everyone. In a transaction of its own."""
+        if now - self._owners_checked_at < OWNER_CHECK_SECONDS:
+            return
+        self._owners_checked_at = now
+        with transaction(self._db):
+            owners = self._db.execute("SELECT owner FROM leases UNION SELECT owner FROM standings")
+            dead = [row for row in owners if not self._is_alive(row[0])]
+            self._db.executemany("DELETE FROM leases WHERE owner = ?", dead)
+            self._db.executemany("DELETE FROM standings WHERE owner = ?", dead)
+
     def rank(self, claim: Claim, now: float) -> float:
         row = self._db.execute(
-            f"SELECT {RANK} FROM standings WHERE (owner, conversation) = (:owner, :conversation)",
+            f"""SELECT iif({IS_KEPT}, -9e999, {RANK}) FROM standings
+            WHERE (owner, conversation) = (:owner, :conversation)""",
             {"owner": self._owner, "conversation": claim.conversation, "now": now},
         ).fetchone()
         return row[0] if row else math.inf
 
-    def add(self, claim: Claim, number: int, *, is_own: bool) -> None:
-        """``is_own`` if the conversation saved it, rather than found it."""
+    def add(self, claim: Claim, number: int, *, is_own: bool, is_whole: bool) -> None:
+        """``is_own`` if the conversation saved it, and ``is_whole`` if it reaches its end."""
         action = "UPDATE SET turn = max(turn, excluded.turn)" if is_own else "NOTHING"
         self._db.execute(
-            f"""INSERT INTO claims SELECT owner, conversation, ?, ?, ? FROM standings
+            f"""INSERT INTO claims SELECT owner, conversation, ?, ?, ?, ? FROM standings
             WHERE (owner, conversation) = (?, ?) ON CONFLICT DO {action}""",
-            (number, claim.turn, is_own, self._owner, claim.conversation),
+            (number, claim.turn, is_own, is_whole, self._owner, claim.conversation),
         )
 
     def supersede(self, conversation: int, before_turn: int) -> None:

@@ -5,7 +5,7 @@ import sqlite3
 from dataclasses import dataclass
 
 from kvresume.bridge.layout import Layout
-from kvresume.connectors.directory.claims import RANK
+from kvresume.connectors.directory.claims import IS_KEPT, RANK
 from kvresume.connectors.directory.schema import EVICTABLE
 
 GRACE_SECONDS = 300.0
@@ -65,8 +65,9 @@ class Eviction:
         return None
 
     def _due_last(self, now: float, rank: float) -> int | None:
+        # A hint keeps no more than its own length, which is what its quota was charged for.
         row = self._db.execute(
-            f"""SELECT number, min({RANK}) AS soonest
+            f"""SELECT number, min(iif({IS_KEPT} AND is_whole, -9e999, {RANK})) AS soonest
             FROM claims CROSS JOIN standings USING (owner, conversation)
             CROSS JOIN checkpoints ON number = checkpoint WHERE {_FREE}
             GROUP BY number ORDER BY soonest DESC, used_at LIMIT 1""",

@@ -73,6 +73,7 @@ _SCHEMA = (
         checkpoint INTEGER NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
         turn INTEGER,
         is_own INTEGER NOT NULL,
+        is_whole INTEGER NOT NULL,
         PRIMARY KEY (owner, conversation, checkpoint),
         FOREIGN KEY (owner, conversation) REFERENCES standings ON DELETE CASCADE) WITHOUT ROWID""",
     "CREATE INDEX claims_by_checkpoint ON claims (checkpoint)",

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from kvresume.bridge.accounting import SaveOutcome
 from kvresume.bridge.keys import Prefixes
-from kvresume.bridge.layout import Layout
+from kvresume.bridge.layout import Layout, Writers
 from kvresume.bridge.manifest import (
     Checkpoint,
     GroupPages,
@@ -47,6 +47,7 @@ class Plan:
     """By group: the positions in its block table that it stores."""
     conversation: str
     first_key: bytes
+    writers: Writers
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class SqliteDirectory:
         *,
         model: str,
         owner: str,
+        is_alive: Callable[[str], bool],
         capacity_bytes: int,
         page_costs: Sequence[Sequence[int]],
         in_memory: bool,
@@ -83,12 +85,13 @@ class SqliteDirectory:
         self._layout = layout
         self._model = model
         self._owner = owner
+        self._is_alive = is_alive
         self._page_costs = page_costs
-        self._block_costs = [sum(costs) for costs in zip(*page_costs, strict=True)]
-        self.capacity_blocks = max(capacity_bytes, 0) // max(self._block_costs)
+        block_costs = self._block_costs(None if in_memory else layout.writers)
+        self.capacity_blocks = max(capacity_bytes, 0) // max(block_costs)
         # Saving it again is then just a copy, and a reply's checkpoint has all that was evicted.
         self.running_is_spare = in_memory and layout.resumes_anywhere
-        self.claims = Claims(db, owner, running_is_spare=self.running_is_spare)
+        self.claims = Claims(db, owner, is_alive, running_is_spare=self.running_is_spare)
         self._eviction = Eviction(db, layout, capacity_bytes, count_own_size=not in_memory)
         self._clock = clock
         self._epoch, self._wall = time.time() - clock(), 0.0
@@ -128,9 +131,9 @@ class SqliteDirectory:
                 )
                 manifest_id, end_tokens, *_ = self._row(match.number)
                 # Where a conversation starts from another's checkpoint, more are likely to.
-                lasts = claim.turn == 0 and match.num_tokens == end_tokens
-                kept = replace(claim, turn=None) if lasts else claim
-                self.claims.add(kept, match.number, is_own=False)
+                is_whole = match.num_tokens == end_tokens
+                kept = replace(claim, turn=None) if claim.turn == 0 and is_whole else claim
+                self.claims.add(kept, match.number, is_own=False, is_whole=is_whole)
                 found = manifest_id, min(match.num_tokens, max_tokens)
                 is_known = known is not None and found == (known.id, known.num_tokens)
                 rows = [] if is_known else self._chain(match.number)
@@ -167,6 +170,7 @@ class SqliteDirectory:
         """Make room for the pages of ``prefixes`` that aren't stored yet."""
         self._clean_up()
         self.claims.catch_up()
+        self.claims.forget_dead_engines(self._clock())
         object_ids: list[bytes] = []
         try:
             with transaction(self._db):
@@ -215,7 +219,7 @@ class SqliteDirectory:
             )
             db.executemany(
                 "INSERT INTO objects VALUES (?, ?, ?, ?, ?)",
-                [(number, *row) for row in self._object_rows(groups)],
+                [(number, *row) for row in self._object_rows(groups, plan.writers)],
             )
             db.execute("UPDATE checkpoints SET writer = NULL WHERE number = ?", (number,))
         del self._writing[plan.manifest_id]
@@ -234,16 +238,12 @@ class SqliteDirectory:
             object_ids = [item for (number,) in rows for item in self._eviction.remove(number)]
         self._removed(object_ids)
 
-    def recover(self, is_alive: Callable[[str], bool]) -> None:
+    def recover(self) -> None:
         """Forget dead engines' leases and saves, and evict down to the cap. Sweep afterwards."""
+        self.claims.forget_dead_engines(self._clock())
         with transaction(self._db):
-            owners = self._db.execute(
-                """SELECT owner FROM leases UNION SELECT owner FROM standings
-                UNION SELECT writer FROM checkpoints WHERE writer NOTNULL"""
-            ).fetchall()
-            dead = [(owner,) for (owner,) in owners if not is_alive(owner)]
-            self._db.executemany("DELETE FROM leases WHERE owner = ?", dead)
-            self._db.executemany("DELETE FROM standings WHERE owner = ?", dead)
+            writers = "SELECT DISTINCT writer FROM checkpoints WHERE writer NOTNULL"
+            dead = [row for row in self._db.execute(writers) if not self._is_alive(row[0])]
             self._db.executemany("DELETE FROM checkpoints WHERE writer = ?", dead)
             self._eviction.make_room([], self._moment())
         self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -270,15 +270,19 @@ class SqliteDirectory:
             self.drop(manifest_id)
             self._abandoned.remove(manifest_id)
 
-    def _object_rows(self, groups: Sequence[GroupPages]) -> Iterator[tuple[bytes, bool, int, int]]:
+    def _object_rows(
+        self, groups: Sequence[GroupPages], writers: Writers
+    ) -> Iterator[tuple[bytes, bool, int, int]]:
         """Each one's id, whether it is a state, its first token and the room that it takes."""
         for index, (group, stored) in enumerate(zip(self._layout.groups, groups, strict=True)):
-            for costs, pages in zip(self._page_costs, stored.ranks, strict=True):
-                block = stored.first_block
+            for rank, pages in enumerate(stored.ranks):
+                if writers and writers[rank][index] != rank:
+                    continue
+                block, cost = stored.first_block, self._page_costs[rank][index]
                 for identifier, own in itertools.groupby(page.object_id for page in pages):
                     count = len(list(own))
                     start_tokens, block = block * group.block_tokens, block + count
-                    yield identifier, group.is_state, start_tokens, count * costs[index]
+                    yield identifier, group.is_state, start_tokens, count * cost
 
     def _parse(
         self, rows: list[tuple[bytes, int, bytes]], end_tokens: int, prefixes: Prefixes
@@ -317,15 +321,23 @@ class SqliteDirectory:
             start_tokens == num_tokens and not any(blocks)
         )
         if longest and is_stored:
+            is_whole = self._row(longest.number)[1] <= num_tokens
+            self._claim_as_latest(save.claim, longest.number, is_whole=is_whole)
             self._touch(longest.number)
-            self.claims.add(save.claim, longest.number, is_own=True)
             return SaveOutcome.ALREADY_STORED
         first_key = prefixes.key(min(start_tokens + step, num_tokens))
         if first_key in self._writing.values():
             return Overlap(first_key)
         conversation = save.prompt.conversation or self._conversation(longest, prefixes)
         plan = Plan(
-            manifest_id, parent_id, start_tokens, num_tokens, blocks, conversation, first_key
+            manifest_id,
+            parent_id,
+            start_tokens,
+            num_tokens,
+            blocks,
+            conversation,
+            first_key,
+            save.writers,
         )
         row = self._db.execute(
             """INSERT INTO checkpoints (id, parent, writer, start_tokens, model, salt, conversation,
@@ -338,24 +350,39 @@ class SqliteDirectory:
             ),
         )
         assert row.lastrowid
-        if (turn := save.claim.turn) is not None:
-            # Where any boundary serves, the prompt's checkpoint adds just a tail to the reply's.
-            self.claims.supersede(save.claim.conversation, turn + layout.resumes_anywhere)
-        self.claims.add(save.claim, row.lastrowid, is_own=True)
+        self._claim_as_latest(save.claim, row.lastrowid, is_whole=True)
         return plan
+
+    def _claim_as_latest(self, claim: Claim, number: int, *, is_whole: bool) -> None:
+        if claim.turn is not None:
+            # Where any boundary serves, the prompt's checkpoint adds just a tail to the reply's.
+            self.claims.supersede(claim.conversation, claim.turn + self._layout.resumes_anywhere)
+        self.claims.add(claim, number, is_own=True, is_whole=is_whole)
 
     def _extent(self, plan: Plan, prefixes: Prefixes) -> tuple[bytes, bytes, int, int]:
         """Its anchor, key, tokens and bytes."""
         end = plan.num_tokens
         anchor, key = prefixes.keys([end - end % self._layout.boundary_tokens, end])
-        return anchor, key, end, self._size_bytes(plan.blocks)
+        return anchor, key, end, self._size_bytes(plan.blocks, plan.writers)
 
-    def _size_bytes(self, blocks: Sequence[range]) -> int:
-        return sum(len(own) * cost for own, cost in zip(blocks, self._block_costs, strict=True))
+    def _size_bytes(self, blocks: Sequence[range], writers: Writers) -> int:
+        costs = self._block_costs(writers)
+        return sum(len(own) * cost for own, cost in zip(blocks, costs, strict=True))
+
+    def _block_costs(self, writers: Writers) -> list[int]:
+        return [
+            sum(
+                cost
+                for rank, cost in enumerate(costs)
+                if not writers or writers[rank][group] == rank
+            )
+            for group, costs in enumerate(zip(*self._page_costs, strict=True))
+        ]
 
     def _fit(self, plan: Plan, prefixes: Prefixes, claim: Claim, object_ids: list[bytes]) -> Plan:
         """Evict for it. If there is room only for its start, and that is of use, cut it there."""
-        layout, moment, size_bytes = self._layout, self._moment(), self._size_bytes(plan.blocks)
+        layout, moment = self._layout, self._moment()
+        size_bytes = self._size_bytes(plan.blocks, plan.writers)
         is_too_large = size_bytes > self._eviction.capacity_bytes
         if is_too_large and not claim.turn:  # it would empty the store, and may never be back
             raise _NoRoomError(SaveOutcome.STORE_FULL)
@@ -364,7 +391,9 @@ class SqliteDirectory:
         if not (excess_bytes := self._eviction.make_room(object_ids, moment, rank)):
             return plan
         step = layout.boundary_tokens
-        step_bytes = self._size_bytes([group.live_blocks(step) for group in layout.groups])
+        step_bytes = self._size_bytes(
+            [group.live_blocks(step) for group in layout.groups], plan.writers
+        )
         end = plan.start_tokens + (size_bytes - excess_bytes) // step_bytes * step
         if end <= plan.start_tokens or not layout.resumes_anywhere:
             raise _NoRoomError(SaveOutcome.STORE_FULL if is_too_large else SaveOutcome.OUTRANKED)

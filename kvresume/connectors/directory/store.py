@@ -68,6 +68,7 @@ def open_folder(
             layout,
             model=model,
             owner=owner.name,
+            is_alive=owner.is_alive,
             capacity_bytes=capacity_bytes - journal_bytes - JOURNAL_SLACK_BYTES,
             page_costs=layout.page_bytes,
             in_memory=False,
@@ -75,7 +76,7 @@ def open_folder(
             evicted=evicted,
         )
         resources.callback(directory.close)
-        directory.recover(owner.is_alive)
+        directory.recover()
         sweep(pages, directory.wanted_ids, owner.is_alive)
         use_folder = UseFolder(str(pages), owner.name)
         return OpenStore(directory, capacity_bytes, folder, use_folder, resources.pop_all())
@@ -99,6 +100,7 @@ def open_memory(
         layout,
         model=model,
         owner="",
+        is_alive=lambda _: True,
         capacity_bytes=capacity_bytes,
         page_costs=page_costs,
         in_memory=True,

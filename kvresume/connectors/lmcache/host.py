@@ -92,7 +92,7 @@ class HostMemory:
         """A new object, held, or None if no room came free in time."""
         deadline = time.monotonic() + wait_seconds
         with self._changed:
-            while (item := self._reserve(object_id, size_bytes, -math.inf)) is None:
+            while (item := self._reserve(object_id, size_bytes, self._clock(), -math.inf)) is None:
                 if not self._changed.wait(deadline - time.monotonic()):
                     return None
             self._shelves.withdraw(object_id)
@@ -107,13 +107,14 @@ class HostMemory:
         """
         items: list[HostObject] = []
         with self._changed:
-            rank, sizes = self._shelves.next_absent(self._clock()) or (math.inf, {})
+            now = self._clock()  # once: ranks move with time, and it mustn't outrank itself
+            rank, sizes = self._shelves.next_absent(now) or (math.inf, {})
             for object_id, size_bytes in sizes.items():
                 batch_bytes -= size_bytes
                 may_evict = self._prefetched_bytes + size_bytes <= ahead_bytes
                 if batch_bytes < 0 and items:
                     break
-                item = self._reserve(object_id, size_bytes, rank if may_evict else math.inf)
+                item = self._reserve(object_id, size_bytes, now, rank if may_evict else math.inf)
                 if item is None:
                     break
                 self._shelves.withdraw(object_id)  # so one that can't be read is tried only once
@@ -170,12 +171,14 @@ class HostMemory:
     def close(self) -> None:
         self._l1.close()
 
-    def _reserve(self, object_id: bytes, size_bytes: int, later_than: float) -> HostObject | None:
+    def _reserve(
+        self, object_id: bytes, size_bytes: int, now: float, later_than: float
+    ) -> HostObject | None:
         # LMCache's key is a serial, since a deleted object of the same id may still be held.
         key = ObjectKey(next(self._serials).to_bytes(8), "kvresume", 0)
         layout = MemoryLayoutDesc([torch.Size([size_bytes])], [torch.uint8])
         while (memory := self._l1.reserve_write([key], [False], layout)[key][1]) is None:
-            if (evicted_id := self._shelves.evict(self._clock(), later_than)) is None:
+            if (evicted_id := self._shelves.evict(now, later_than)) is None:
                 return None
             self._unlist(evicted_id)
         self._l1.finish_write([key])

@@ -1,6 +1,9 @@
-"""Restores: folder -> host memory -> checksum -> reserved blocks."""
+"""Restores: folder -> host memory -> checksum -> reserved blocks, each on its own thread."""
 
+import itertools
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,6 +19,10 @@ from kvresume.connectors.pages import Batch, GroupCache, Mark, device_of, open_l
 from kvresume.connectors.thread import JobThread
 from kvresume.connectors.transfers.speeds import Speeds
 
+CHECKERS = 2
+"""One core hashes more slowly than a GPU's bus copies."""
+BATCHES_IN_FLIGHT = CHECKERS + 2
+
 
 def checksum(page: torch.Tensor) -> int:
     return xxhash.xxh3_64_intdigest(page.numpy().data)
@@ -29,13 +36,35 @@ class _Wanted:
 
 
 @dataclass
+class _Batch:
+    """Pages on their way, and the objects that are held for them."""
+
+    cache: GroupCache
+    wanted: list[_Wanted] = field(default_factory=list)
+    held: dict[bytes, HostObject] = field(default_factory=dict)
+    unread: list[HostObject] = field(default_factory=list)
+    read: Future[None] | None = None
+    """The last read up to this batch. An earlier batch may bring one of its objects."""
+    checked: Future[None] | None = None
+    pages: list[torch.Tensor] = field(default_factory=list)
+    """Those whose checksums hold."""
+
+
+@dataclass
 class _Progress:
     """Of one load. The sets hold object ids."""
 
+    job: Load
     unread_bytes: int
     uncopied_bytes: int
+    batches: deque[_Batch] = field(default_factory=deque)
+    has_failed: bool = False
     read: set[bytes] = field(default_factory=set)
     prefetched: set[bytes] = field(default_factory=set)
+
+
+class _DeclinedError(Exception):
+    pass
 
 
 class _DamagedError(Exception):
@@ -62,6 +91,9 @@ class Loader:
         self._lane = open_lane(device_of(caches), batch_bytes)
         self.folder: PageFolder | None = None
         self.thread = JobThread("load")
+        self.reader = JobThread("read")
+        self.checkers = [JobThread("check") for _ in range(CHECKERS)]
+        self._next_checkers = itertools.cycle(self.checkers)
 
     def submit(self, job: Load, after: Mark) -> None:
         only_tails = all(len(segment.block_ids) == 1 for segment in job.segments or ())
@@ -76,6 +108,8 @@ class Loader:
                 if job.from_store:
                     self._forget_copies(job.segments)
                 report = self._load(job, job.segments, after)
+        except _DeclinedError:
+            report = Loaded(job.request_id, self._rank, ok=False, declined=True)
         except _DamagedError as error:
             report = Loaded(job.request_id, self._rank, False, damaged_manifest=error.manifest_id)
         except FolderError as error:
@@ -90,23 +124,27 @@ class Loader:
     def _load(self, job: Load, segments: Sequence[Segment], after: Mark) -> Loaded:
         pages = [page for segment in segments for page in segment.pages[self._rank]]
         unread_bytes = self._host.absent_bytes({p.object_id: p.object_bytes for p in pages})
-        progress = _Progress(unread_bytes, sum(page.length for page in pages))
-        for group, cache in self._caches.items():
-            wanted = [
-                _Wanted(segment.manifest_id, *entry)
-                for segment in segments
-                if segment.group == group
-                for entry in zip(segment.pages[self._rank], segment.block_ids, strict=True)
-            ]
-            batch_pages = self._batch_bytes // cache.page_bytes
-            done = 0
-            while done < len(wanted):
-                # What is loaded already is lost with the rest, so the whole recompute counts.
-                if self._speeds.is_slower(
-                    progress.unread_bytes, progress.uncopied_bytes, job.recompute_seconds
-                ):
-                    return Loaded(job.request_id, self._rank, ok=False, declined=True)
-                done += self._load_batch(cache, wanted[done : done + batch_pages], progress, after)
+        progress = _Progress(job, unread_bytes, sum(page.length for page in pages))
+        try:
+            for group, cache in self._caches.items():
+                wanted = [
+                    _Wanted(segment.manifest_id, *entry)
+                    for segment in segments
+                    if segment.group == group
+                    for entry in zip(segment.pages[self._rank], segment.block_ids, strict=True)
+                ]
+                done, batch_pages = 0, self._batch_bytes // cache.page_bytes
+                while done < len(wanted):
+                    started = self._start(cache, wanted[done : done + batch_pages], progress)
+                    done += started
+                    if not started or len(progress.batches) == BATCHES_IN_FLIGHT:
+                        self._copy_oldest(progress, after)
+            while progress.batches:
+                self._copy_oldest(progress, after)
+        finally:
+            progress.has_failed = bool(progress.batches)
+            for batch in progress.batches:
+                self._release(batch)
         from_store = progress.read | progress.prefetched
         return Loaded(
             job.request_id,
@@ -117,61 +155,91 @@ class Loader:
             prefetched_bytes=sum(p.length for p in pages if p.object_id in progress.prefetched),
         )
 
-    def _load_batch(
-        self, cache: GroupCache, wanted: list[_Wanted], progress: _Progress, after: Mark
-    ) -> int:
-        """Load as many of these pages as host memory has room for, and return how many."""
-        held: dict[bytes, HostObject] = {}
-        unread: list[HostObject] = []
-        try:
-            wanted = wanted[: self._hold(wanted, held, unread)]
-            progress.prefetched.update(i for i in held if self._host.was_prefetched(held[i]))
-            if unread:
-                assert self.folder
-                self._speeds.read(self.folder, unread)
-                progress.read.update(item.id for item in unread)
-                progress.unread_bytes -= sum(len(item.data) for item in unread)
-            started_at = self._speeds.clock()
-            absent = {item.id for item in unread if not item.in_folder}
-            pages = []
-            for entry in wanted:
-                page = entry.page
-                data = held[page.object_id].data[page.offset : page.offset + page.length]
-                if (
-                    page.object_id in absent
-                    or len(data) != cache.page_bytes
-                    or checksum(data) != page.checksum
-                ):
-                    self._host.delete([page.object_id])
-                    raise _DamagedError(entry.manifest_id)
-                pages.append(data)
-            self._lane.load(Batch(cache, [entry.block_id for entry in wanted], pages), after)
-            copied_bytes = len(wanted) * cache.page_bytes
-            self._speeds.copies.measured(copied_bytes, started_at, self._speeds.clock())
-            progress.uncopied_bytes -= copied_bytes
-            return len(wanted)
-        finally:
-            self._host.delete(item.id for item in unread if not item.in_folder)
-            self._host.release(held.values())
+    def _start(self, cache: GroupCache, wanted: list[_Wanted], progress: _Progress) -> int:
+        """Start on as many of these pages as host memory has room for, and return how many."""
+        earlier = progress.batches[-1] if progress.batches else None
+        batch = _Batch(cache, read=earlier.read if earlier else None)
+        progress.batches.append(batch)
+        for entry in wanted:
+            # Waiting while holding other objects could deadlock with the saver.
+            if not self._hold(entry, batch, may_wait=not (earlier or batch.held)):
+                break
+            batch.wanted.append(entry)
+        if not batch.wanted:
+            progress.batches.pop()
+            return 0
+        progress.prefetched.update(i for i, o in batch.held.items() if self._host.was_prefetched(o))
+        if batch.unread:
+            batch.read = self.reader.call(partial(self._read, batch, progress))
+        if earlier:  # else this thread has nothing to copy meanwhile
+            batch.checked = next(self._next_checkers).call(partial(self._check, batch))
+        return len(batch.wanted)
 
-    def _hold(
-        self, wanted: list[_Wanted], held: dict[bytes, HostObject], unread: list[HostObject]
-    ) -> int:
-        for count, entry in enumerate(wanted):
-            object_id = entry.page.object_id
-            if object_id in held:
-                continue
-            item = self._host.find(object_id)
+    def _hold(self, entry: _Wanted, batch: _Batch, *, may_wait: bool) -> bool:
+        object_id = entry.page.object_id
+        item = batch.held.get(object_id) or self._host.find(object_id)
+        if item is None:
+            if self.folder is None:
+                raise _DamagedError(entry.manifest_id)
+            wait_seconds = 2 * TASK_SECONDS if may_wait else 0
+            item = self._host.allocate(object_id, entry.page.object_bytes, wait_seconds)
+            if item is None and may_wait:
+                raise FolderError("host memory stayed full of unwritten pages")
             if item is None:
-                if self.folder is None:
-                    raise _DamagedError(entry.manifest_id)
-                # Waiting while holding other objects could deadlock with the saver.
-                wait_seconds = 0 if held else 2 * TASK_SECONDS
-                item = self._host.allocate(object_id, entry.page.object_bytes, wait_seconds)
-                if item is None and held:
-                    return count
-                if item is None:
-                    raise FolderError("host memory stayed full of unwritten pages")
-                unread.append(item)
-            held[object_id] = item
-        return len(wanted)
+                return False
+            batch.unread.append(item)
+        batch.held[object_id] = item
+        return True
+
+    def _read(self, batch: _Batch, progress: _Progress) -> None:
+        assert self.folder
+        self._decline_if_slower(progress)
+        self._speeds.read(self.folder, batch.unread)
+        progress.read.update(item.id for item in batch.unread)
+        progress.unread_bytes -= sum(len(item.data) for item in batch.unread)
+
+    def _check(self, batch: _Batch) -> None:
+        if batch.read:
+            batch.read.result()
+        absent = {item.id for item in batch.unread if not item.in_folder}
+        for entry in batch.wanted:
+            page = entry.page
+            data = batch.held[page.object_id].data[page.offset : page.offset + page.length]
+            if (
+                page.object_id in absent
+                or len(data) != batch.cache.page_bytes
+                or checksum(data) != page.checksum
+            ):
+                self._host.delete([page.object_id])
+                raise _DamagedError(entry.manifest_id)
+            batch.pages.append(data)
+
+    def _copy_oldest(self, progress: _Progress, after: Mark) -> None:
+        batch = progress.batches[0]
+        if batch.read:
+            batch.read.result()
+        if not batch.unread:  # the reader has decided for the others
+            self._decline_if_slower(progress)
+        started_at = self._speeds.clock()
+        if batch.checked:
+            batch.checked.result()
+        else:
+            self._check(batch)
+        block_ids = [entry.block_id for entry in batch.wanted]
+        self._lane.load(Batch(batch.cache, block_ids, batch.pages), after)
+        copied_bytes = len(block_ids) * batch.cache.page_bytes
+        self._speeds.copies.measured(copied_bytes, started_at, self._speeds.clock())
+        progress.uncopied_bytes -= copied_bytes
+        self._release(progress.batches.popleft())
+
+    def _decline_if_slower(self, progress: _Progress) -> None:
+        # What is loaded already is lost with the rest, so the whole recompute counts.
+        if progress.has_failed or self._speeds.is_slower(
+            progress.unread_bytes, progress.uncopied_bytes, progress.job.recompute_seconds
+        ):
+            raise _DeclinedError
+
+    def _release(self, batch: _Batch) -> None:
+        wait([stage for stage in (batch.read, batch.checked) if stage])
+        self._host.delete(item.id for item in batch.unread if not item.in_folder)
+        self._host.release(batch.held.values())

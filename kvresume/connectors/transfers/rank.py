@@ -51,10 +51,14 @@ class RankTransfers:
         self._keep_copies = keep_copies
         speeds = Speeds(budget.batch_bytes, clock)
         self.loader = Loader(rank, caches, self.host, budget.batch_bytes, speeds, self._reports.put)
-        self.saver = Saver(rank, num_ranks, caches, self.host, budget, self._reports.put)
+        self.saver = Saver(
+            rank, num_ranks, caches, self.host, budget, self.loader.reader, self._reports.put
+        )
         self.prefetcher = Prefetcher(self.host, budget, speeds, self.loader.thread)
         self.threads = (
             self.loader.thread,
+            self.loader.reader,
+            *self.loader.checkers,
             self.saver.copier,
             self.saver.writer,
             self.prefetcher.thread,

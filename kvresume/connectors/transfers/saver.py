@@ -17,6 +17,9 @@ from kvresume.connectors.thread import JobThread
 from kvresume.connectors.transfers.budget import HostBudget, pages_per_object
 from kvresume.connectors.transfers.loader import checksum
 
+WRITE_PATIENCE_SECONDS = 0.25
+"""How long a batch stands back for restores' reads. A save that waits for ever holds its blocks."""
+
 
 @dataclass
 class _Slot:
@@ -42,7 +45,7 @@ class _Progress:
 
 
 class Saver:
-    """One thread copies and another writes, so blocks are released without waiting for the disk."""
+    """One thread copies, and another checksums and writes, so blocks are released sooner."""
 
     def __init__(
         self,
@@ -51,6 +54,7 @@ class Saver:
         caches: Mapping[int, GroupCache],
         host: HostMemory,
         budget: HostBudget,
+        reader: JobThread,
         report: Callable[[PartlyCopied | Copied | Stored], None],
     ) -> None:
         self._rank = rank
@@ -58,6 +62,7 @@ class Saver:
         self._caches = caches
         self._host = host
         self._budget = budget
+        self._reader = reader
         self._report = report
         self._lane = open_lane(device_of(caches), budget.batch_bytes)
         self._slots = [self._new_slot(index) for index in range(budget.num_slots)]
@@ -113,7 +118,7 @@ class Saver:
         cache = self._caches[group]
         done = 0
         while done < len(block_ids) and not save.failed:
-            objects = list(self._allocate(save, cache.page_bytes, len(block_ids) - done))
+            objects = list(self._allocate(save, group, len(block_ids) - done))
             pages = [page for packed in objects for page in packed.pages]
             batch = Batch(cache, block_ids[done : done + len(pages)], pages)
             self._fill(save, group, objects, partial(self._lane.save, batch, after))
@@ -126,11 +131,12 @@ class Saver:
             return
         self._lane.wait(after)  # the capture was queued before it, on the same stream
         for group in slot.holds.block_ids.keys() & self._caches:
-            for packed in self._allocate(save, self._caches[group].page_bytes, 1):
+            for packed in self._allocate(save, group, 1):
                 self._fill(save, group, [packed], partial(packed.pages[0].copy_, slot.pages[group]))
 
-    def _allocate(self, save: _Progress, page_bytes: int, num_pages: int) -> Iterator[_Packed]:
+    def _allocate(self, save: _Progress, group: int, num_pages: int) -> Iterator[_Packed]:
         """Objects for up to one batch of pages. If there is room for none, the save fails."""
+        page_bytes, writer = self._caches[group].page_bytes, self._writer_of(save, group)
         object_pages = pages_per_object(page_bytes) if self.folder else 1
         batch_bytes = 0
         while num_pages > 0 and not save.failed:
@@ -139,7 +145,7 @@ class Saver:
             size_bytes = used_bytes if self.folder else max(self._budget.page_bytes)
             if batch_bytes + size_bytes > self._budget.batch_bytes:
                 return
-            identifier = object_id(save.job.manifest_id, self._rank, len(save.object_ids))
+            identifier = object_id(save.job.manifest_id, writer, len(save.object_ids))
             # Waiting while holding other objects could deadlock with the loader.
             item = self._allocate_one(identifier, size_bytes, 0 if batch_bytes else TASK_SECONDS)
             if item is None:
@@ -170,27 +176,32 @@ class Saver:
     def _fill(
         self, save: _Progress, group: int, objects: list[_Packed], copy: Callable[[], object]
     ) -> None:
-        page_bytes = self._caches[group].page_bytes
         try:
             if objects:
                 with torch.inference_mode():
                     copy()
+        finally:
+            self.writer.submit(partial(self._write, save, group, objects))
+
+    def _writer_of(self, save: _Progress, group: int) -> int:
+        return save.job.writers[self._rank][group] if save.job.writers else self._rank
+
+    def _write(self, save: _Progress, group: int, objects: list[_Packed]) -> None:
+        page_bytes, items = self._caches[group].page_bytes, [packed.item for packed in objects]
+        try:
             save.pages[group] += [
                 Page(o.item.id, len(o.item.data), index * page_bytes, page_bytes, checksum(page))
                 for o in objects
                 for index, page in enumerate(o.pages)
             ]
-        finally:
-            self.writer.submit(partial(self._write, save, [o.item for o in objects]))
-
-    def _write(self, save: _Progress, items: list[HostObject]) -> None:
-        try:
             if self.folder and items and not save.failed:
-                self.folder.catch_up()
-                save.written_ids += [item.id for item in items]
-                self.folder.write(items)
-                self._folder_works = True
-                for item in items:
+                if self._writer_of(save, group) == self._rank:
+                    self._reader.wait_until_idle(WRITE_PATIENCE_SECONDS)
+                    self.folder.catch_up()
+                    save.written_ids += [item.id for item in items]
+                    self.folder.write(items)
+                    self._folder_works = True
+                for item in items:  # no restore asks for it until its writer has succeeded
                     item.in_folder = True
         except Exception as error:
             save.failed = True

@@ -23,5 +23,6 @@ class Speeds:
 
     def is_slower(self, read_bytes: int, copy_bytes: int, recompute_seconds: float) -> bool:
         now = self.clock()
-        seconds = self._reads.seconds(read_bytes, now) + self.copies.seconds(copy_bytes, now)
+        # Reads and copies overlap.
+        seconds = max(self._reads.seconds(read_bytes, now), self.copies.seconds(copy_bytes, now))
         return seconds > max(recompute_seconds, MIN_DECLINED_SECONDS)

@@ -145,6 +145,11 @@ def layer_format(spec: Any) -> str:
     return repr(settings_of(spec, *_PAGE_FIELDS))
 
 
+def is_replicated(spec: Any) -> bool:
+    """A latent page has no heads to divide, so each tensor-parallel rank computes all of it."""
+    return type(spec).__name__ in ("MLAAttentionSpec", "SlidingWindowMLASpec")
+
+
 def pool_tokens(specs: Iterable[Any]) -> int:
     """How many tokens these layers pool into one entry."""
     sizes = (getattr(spec, "tokens_per_state", 1) for spec in specs)

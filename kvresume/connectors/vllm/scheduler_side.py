@@ -138,7 +138,9 @@ class SchedulerSide:
             enforce=settings.admission == "on",
         )
         num_slots = min(rank.budget.num_slots for rank in engine.ranks)
-        self.saves = Saves(engine.layout, num_slots, outbox, counters)
+        # Ranks share a folder, but not their host memory.
+        writers = engine.layout.writers if self._store.folder else None
+        self.saves = Saves(engine.layout, num_slots, writers, outbox, counters)
         self.checkpoints = Checkpoints(
             engine.layout,
             self._namespace,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from kvresume.bridge.layout import Kind, Layout
+from kvresume.bridge.layout import Kind, Layout, Writers
 from kvresume.connectors.log import logger
 from kvresume.connectors.vllm import compat
 from kvresume.connectors.vllm.pacing import pace
@@ -56,4 +56,17 @@ def settle_layout(
             "with %s, this model's checkpoints end only at block edges in prompts", obstacle
         )
     page_bytes = tuple(tuple(rank.page_bytes) for rank in ranks)
-    return Layout(groups, page_bytes, is_exact=obstacle is None)
+    writers = _writers(ranks, vllm_config.parallel_config.tensor_parallel_size)
+    return Layout(groups, page_bytes, is_exact=obstacle is None, writers=writers)
+
+
+def _writers(ranks: Sequence[RankReady], stage_ranks: int) -> Writers:
+    if stage_ranks == 1 or not any(rank.replicated for rank in ranks):
+        return None
+    return tuple(
+        tuple(
+            rank.rank - rank.rank % stage_ranks if group in rank.replicated else rank.rank
+            for group in range(len(rank.page_bytes))
+        )
+        for rank in ranks
+    )

@@ -37,6 +37,8 @@ class RankReady(HandshakeMetadata):
     """How many tokens its layers pool into one entry."""
     page_format: bytes
     """A digest of how this rank's device and attention backends arrange a page."""
+    replicated: frozenset[int] = frozenset()
+    """The groups whose pages should equal those of its stage's other ranks."""
 
 
 @dataclass

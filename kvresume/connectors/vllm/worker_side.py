@@ -81,8 +81,17 @@ class WorkerSide:
             raise bad_setting("host_memory", int(settings.host_memory), accepted) from error
         page_format = _page_format(vllm_config, groups, device_of(caches))
         pool_tokens = compat.pool_tokens(layer.spec for layers in groups for layer in layers)
+        replicated = frozenset(
+            index for index in caches if all(compat.is_replicated(x.spec) for x in groups[index])
+        )
         self.handshake = RankReady(
-            self._rank, socket.gethostname(), page_bytes, budget, pool_tokens, page_format
+            self._rank,
+            socket.gethostname(),
+            page_bytes,
+            budget,
+            pool_tokens,
+            page_format,
+            replicated,
         )
 
     def begin_step(self, step: StepJobs) -> None:
