@@ -18,7 +18,7 @@ SIMULATE = OMP_NUM_THREADS=1 .venv/bin/python -m sim
 SEEDS ?= 10000
 FAST_TESTS = OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 tests
 
-.PHONY: env demo test lint compare simulate admission-bench
+.PHONY: env demo test lint bench simulate admission-bench
 
 env: $(INSTALLED)
 
@@ -51,9 +51,12 @@ lint: env
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-compare: env
-	.venv/bin/python -m e2e.compare --case ample
-	.venv/bin/python -m e2e.compare --case tight
+bench: env
+	OMP_NUM_THREADS=1 .venv/bin/python -m perf.copies
+	OMP_NUM_THREADS=1 .venv/bin/python -m perf.restores
+	.venv/bin/python -m perf.lookups
+	OMP_NUM_THREADS=1 .venv/bin/python -m perf.control
+	.venv/bin/python -m perf.engines
 
 simulate: env
 	$(SIMULATE) --seeds $(SEEDS) --admission on off

@@ -73,12 +73,13 @@ class Model:
     dtype: str
     pool_blocks: int
     """It holds two or three of the workload's agents."""
+    max_tokens: int = 2048
 
     @property
     def flags(self):
         return [
             *("--enforce-eager", "--dtype", self.dtype, "--served-model-name", "tiny"),
-            *("--max-model-len", "2048", "--block-size", "128"),
+            *("--max-model-len", str(self.max_tokens), "--block-size", "128"),
             *("--num-gpu-blocks-override", str(self.pool_blocks)),
             *("--kv-cache-memory-bytes", str(2**30)),
         ]

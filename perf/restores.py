@@ -40,7 +40,9 @@ def measure(scratch, num_pages, rounds, *, tier, is_cold=False):
         return rank.take_reports()[-1]
 
     (scratch / "pages").mkdir()
-    stored = carry_out(UseFolder(str(scratch / "pages"), ""), Store(0, bytes(16), [sources], None, 0))
+    stored = carry_out(
+        UseFolder(str(scratch / "pages"), ""), Store(0, bytes(16), [sources], None, 0)
+    )
     load = Load("", [Segment(bytes(16), 0, targets, [tuple(stored.pages[0])])])
     flat = layers[:, sources].view(torch.uint8).flatten().numpy()
     buffer = flat.copy()
@@ -56,16 +58,32 @@ def measure(scratch, num_pages, rounds, *, tier, is_cold=False):
     def ours():
         require(getattr(carry_out(load), f"{tier}_bytes") == len(flat), f"not from the {tier}")
 
+    def file_by_file():
+        for path, page in zip(files, buffer.reshape(num_pages, -1), strict=True):
+            with path.open("rb", buffering=0) as file:
+                file.readinto(page)
+
     def timed(action):
         if is_cold:
-            leave_page_cache([scratch / "plain", *scratch.glob("pages/*.data")])
-        return seconds(action)
+            leave_page_cache([scratch / "plain", *files])
+        started = time.process_time()
+        return seconds(action), time.process_time() - started
 
     os.sync()
-    limit, own = alternate([partial(timed, plain), partial(timed, ours)], rounds)
-    require(torch.equal(*(layers.view(torch.uint8)[:, i] for i in (sources, targets))), "wrong bytes")
+    files = sorted(scratch.glob("pages/*.data"))
+    arms = [plain, ours] if tier == "host" else [plain, ours, file_by_file]
+    (limit, limit_cpu), (own, own_cpu), *others = (
+        zip(*results, strict=True)
+        for results in alternate([partial(timed, arm) for arm in arms], rounds)
+    )
+    require(
+        torch.equal(*(layers.view(torch.uint8)[:, i] for i in (sources, targets))), "wrong bytes"
+    )
     rank.close()
-    return f"{ratio(limit, own)} of {len(flat) / statistics.median(limit) / 1e9:.1f} GB/s"
+    print(f"    {ratio(limit, own)} of its {len(flat) / statistics.median(limit) / 1e9:.1f} GB/s")
+    print(f"    {ratio(own_cpu, limit_cpu)} times its CPU time")
+    for other, _ in others:
+        print(f"    {ratio(other, own)} of a plain read of the store's own files")
 
 
 def main():
@@ -82,7 +100,8 @@ def main():
         "from the folder on the disk, over a plain read": {"tier": "store", "is_cold": True},
     }.items():
         with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
-            print(f"  {name}: {measure(Path(scratch), options.pages, options.rounds, **case)}")
+            print(f"  {name}")
+            measure(Path(scratch), options.pages, options.rounds, **case)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,26 @@
 import math
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
+
+import msgspec
 
 from kvresume.bridge.accounting import SaveOutcome
 from kvresume.bridge.keys import Prompt
 from kvresume.bridge.layout import Writers
 from kvresume.bridge.manifest import Checkpoint, Page
+
+
+class _ManyPages:
+    """vLLM pickles messages within a step, and pickle is slow over a long prompt's pages."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _decode, (type(self), msgspec.msgpack.encode(self))
+
+
+def _decode(kind: type, encoded: bytes) -> Any:
+    return msgspec.msgpack.decode(encoded, type=kind)
+
 
 # To every tier that evicts: the directory, and workers that keep copies in host memory.
 
@@ -211,7 +226,7 @@ class CancelStore:
 
 
 @dataclass(frozen=True)
-class Segment:
+class Segment(_ManyPages):
     """Consecutive pages of one group from one manifest, and the blocks that they go into."""
 
     manifest_id: bytes
@@ -262,7 +277,7 @@ class Copied:
 
 
 @dataclass(frozen=True)
-class Stored:
+class Stored(_ManyPages):
     save_id: int
     rank: int
     pages: list[list[Page]] | None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -24,12 +25,12 @@ class GroupCache:
         self.page_bytes = sum(view[0].numel() for view in views)
         # Index kernels move one element per thread, so wide elements are much faster.
         self._word = torch.int64 if all(map(_is_word_aligned, views)) else torch.uint8
-        self._runs = list(_merge_layers([view.view(self._word) for view in views]))
+        self.runs = list(_merge_layers([view.view(self._word) for view in views]))
 
     def parts(self, pages: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Pair each run of layers with its share of ``pages``, whose last dimension is a page."""
         words, start = pages.view(self._word), 0
-        for run in self._runs:
+        for run in self.runs:
             end = start + math.prod(run.shape[1:])
             yield run, words[..., start:end].unflatten(-1, run.shape[1:])
             start = end
@@ -73,29 +74,31 @@ class Batch:
 
 
 class CpuLane:
-    """Copies straight between blocks and host pages, in one call that releases the GIL."""
+    """Copies straight between blocks and host pages.
 
-    @torch.inference_mode()
+    NumPy does that with memcpy, which torch's own loop doesn't match. It releases the GIL too.
+    """
+
     def save(self, batch: Batch, after: Mark) -> None:
-        blocks, pages = self._pairs(batch)
-        torch._foreach_copy_(pages, blocks)
+        for block, part in self._pairs(batch):
+            part[...] = block
 
-    @torch.inference_mode()
     def load(self, batch: Batch, after: Mark) -> None:
-        blocks, pages = self._pairs(batch)
-        torch._foreach_copy_(blocks, pages)
+        for block, part in self._pairs(batch):
+            block[...] = part
 
     def wait(self, mark: Mark) -> None:
         """There is nothing to wait for."""
 
     @staticmethod
-    def _pairs(batch: Batch) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        pairs = [
-            (run[block_id], part)
-            for block_id, page in zip(batch.block_ids, batch.pages, strict=True)
-            for run, part in batch.cache.parts(page)
-        ]
-        return [block for block, _ in pairs], [part for _, part in pairs]
+    def _pairs(batch: Batch) -> Iterator[tuple[Any, Any]]:
+        runs = [run.numpy() for run in batch.cache.runs]
+        for block_id, page in zip(batch.block_ids, batch.pages, strict=True):
+            rest = page.numpy().view(runs[0].dtype)
+            for run in runs:
+                block = run[block_id]
+                yield block, rest[: block.size].reshape(block.shape)
+                rest = rest[block.size :]
 
 
 class CudaLane:

@@ -1,0 +1,122 @@
+"""What a million-token prompt costs the engine's thread, and what conversations cost in memory.
+
+It runs vLLM's scheduler and both of the connector's sides, with their real threads, over pages of
+1 KiB. A step's model is a sleep.
+"""
+
+import gc
+import logging
+import random
+import tempfile
+import time
+import tracemalloc
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from kvresume.simulator import engine as simulated
+from kvresume.simulator.config import attention
+from kvresume.simulator.world import World
+from perf.figures import alternate, ratio, require, spread
+from tests.rig.config import BLOCK, write_model
+from tests.rig.engine import Engine, tokens
+
+LONG_TOKENS, STEP_SECONDS, CHUNK = 2**20, 0.005, {"max_num_batched_tokens": 8192}
+TURNS = ("a new prompt", "its next turn, on the GPU", "the one after, no longer on the GPU")
+CONVERSATION_TOKENS = 256
+
+
+def tiny_pages(config):
+    return {"layers.0.attn": attention(config, num_kv_heads=1, head_size=16, dtype=torch.float16)}
+
+
+class Unlogged(list):
+    def __iadd__(self, jobs):
+        return self
+
+
+@contextmanager
+def with_kvresume(max_tokens, **settings):
+    with tempfile.TemporaryDirectory() as scratch:
+        model = write_model(Path(scratch, "model"), max_position_embeddings=max_tokens)
+        settings |= {"store": f"{scratch}/store", "status_port": "off"}
+        options = {"blocks": max_tokens // BLOCK, "layers": tiny_pages, "max_model_len": max_tokens}
+        with closing(Engine(model, settings, **options, **CHUNK)) as engine:
+            engine.model, engine.jobs = simulated.BlankModel(), Unlogged()
+            yield engine
+
+
+def alone(max_tokens):
+    setup = simulated.Setup(
+        max_tokens // BLOCK, tiny_pages, connector=None, max_tokens=max_tokens, scheduler=CHUNK
+    )
+    return simulated.Engine(setup, World())
+
+
+def slowest_step(engine):
+    """In milliseconds, besides the sleep, until the requests and their saves have ended."""
+    worst, deadline = 0, time.monotonic() + 120
+    while engine.scheduler.has_requests():
+        started = time.perf_counter()
+        time.sleep(STEP_SECONDS)
+        engine.dispatch()
+        engine.deliver()
+        worst = max(worst, time.perf_counter() - started - STEP_SECONDS)
+        require(time.monotonic() < deadline, "a turn did not end")
+    return worst * 1000
+
+
+def long_conversation(engine):
+    prompt, steps = tokens(LONG_TOKENS, random.random()), []
+    for turn in range(len(TURNS)):
+        request = engine.submit(str(random.random()), prompt, 8)
+        steps.append(slowest_step(engine))
+        prompt = [*request.all_token_ids, *range(100)]
+        if turn:
+            require(engine.scheduler.reset_prefix_cache(), "the GPU's cache was not emptied")
+    if engine.connector:
+        require(engine.restored[request.request_id] > LONG_TOKENS, "nothing was restored")
+    return steps
+
+
+def stalls():
+    print(f"The slowest step of a turn with {LONG_TOKENS:,} tokens, in ms")
+    max_tokens = LONG_TOKENS + 1024
+    with with_kvresume(max_tokens, host_memory="256MiB") as ours:
+        arms = [partial(long_conversation, engine) for engine in (alone(max_tokens), ours)]
+        gc.freeze()  # as vLLM does after start-up
+        stock, own = (zip(*rounds, strict=True) for rounds in alternate(arms, 3))
+    for name, without, within in zip(TURNS, stock, own, strict=True):
+        print(f"  {name}: vLLM alone {spread(without, 0)}, kvresume {spread(within, 0)}", end="")
+        print(f", {ratio(within, without)} times")
+
+
+def memory():
+    print(f"Python's heap beside host_memory, with {CONVERSATION_TOKENS:,}-token conversations")
+    with with_kvresume(2**14, host_memory="16MiB", store_size="16MiB") as engine:
+        tracemalloc.start()
+        done = 0
+        for count in (48, 480, 2400, 4800):
+            for first in range(done, count, 24):
+                for index in range(first, first + 24):
+                    engine.add(tokens(CONVERSATION_TOKENS, index), reply=1)
+                engine.drain()
+            done = count
+            engine.restored.clear()
+            gc.collect()
+            print(f"  after {count:,}: {tracemalloc.get_traced_memory()[0] / 2**20:.1f} MiB")
+        tracemalloc.stop()
+        require(engine.status["saves"]["published"] >= done, f"saves: {engine.status['saves']}")
+
+
+def main():
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    stalls()
+    memory()
+
+
+if __name__ == "__main__":
+    main()

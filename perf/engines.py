@@ -1,0 +1,210 @@
+"""Agents on vLLM alone, with the stock LMCache connector and with kvresume.
+
+Engines run one at a time. The arms take turns, each on a fresh engine.
+"""
+
+import argparse
+import asyncio
+import json
+import sys
+import tempfile
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from e2e.models import FULL, RECURRENT, Model
+from kvresume import demo, launch
+from kvresume.bench.agents import TokenAgent, Workload
+from kvresume.bench.driver import all_of, run_workload, take_turn
+from kvresume.bench.report import summarize
+from kvresume.client import connect
+from perf.figures import ratio, require, spread
+
+SMOL = Model(lambda folder, seed: demo.MODEL, "float32", 104, max_tokens=4352)
+
+
+@contextmanager
+def alone(scratch):
+    yield []
+
+
+@contextmanager
+def stock(scratch, host_mib, adapter=None, flags=()):
+    port, http_port = launch.free_port(), launch.free_port()
+    command = [
+        *(str(Path(sys.executable).with_name("lmcache")), "server"),
+        *("--host", "127.0.0.1", "--port", str(port)),
+        *("--http-host", "127.0.0.1", "--http-port", str(http_port)),
+        *("--l1-size-gb", str(host_mib / 1024), "--no-l1-use-lazy", "--eviction-policy", "LRU"),
+        *("--chunk-size", "128", "--supported-transfer-mode", "engine_driven"),
+        *("--shm-name", f"compare_{uuid.uuid4().hex}", *flags),
+    ]
+    if adapter:
+        disk = {"type": adapter, "base_path": str(scratch / "store")}
+        command += ["--l2-adapter", json.dumps(disk)]
+    config = {
+        "kv_connector": "LMCacheMPConnector",
+        "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {
+            "lmcache.mp.host": "tcp://127.0.0.1",
+            "lmcache.mp.port": port,
+            "lmcache.mp.mp_transfer_mode": "engine_driven",
+            "lmcache.mp.save_decode_cache": True,
+        },
+    }
+    ready_url = f"http://127.0.0.1:{http_port}/healthcheck"
+    with launch.server_process(command, ready_url, scratch / "lmcache.log", launch.ONE_CPU_THREAD):
+        yield ["--kv-transfer-config", json.dumps(config)]
+
+
+@contextmanager
+def kvresume(scratch, host_mib, disk=True):
+    store = str(scratch / "store") if disk else "memory"
+    settings = {"store": store, "host_memory": f"{host_mib}MiB", "status_port": "off"}
+    yield launch.connector_flags(settings)
+
+
+async def small_workload(url, seed):
+    summary = summarize(await run_workload(url, Workload(seed)))
+    return {"tok/s": summary.decode_tokens_per_second, "reuse": summary.reuse or 0}
+
+
+async def nothing_to_reuse(url, seed):
+    summary = summarize(await run_workload(url, Workload(seed + 1000, agents=48, turns=1)))
+    require(not summary.cached_tokens, "something was reused")
+    return {"tok/s with nothing to reuse": summary.decode_tokens_per_second}
+
+
+async def long_contexts(url, seed):
+    """No cache helps a first turn, so all of those end before the later ones start."""
+    load = Workload(seed, turns=3, prompt_tokens=4000, tool_tokens=48)
+    agents = [TokenAgent(load, index) for index in range(load.agents)]
+    async with connect(url, None, 3600) as client:
+
+        async def converse(agent, num_turns):
+            turns = []
+            for _ in range(num_turns):
+                await asyncio.sleep(load.gap_seconds)
+                turns.append(await take_turn(client, agent, "tiny", load.reply_tokens))
+            return turns
+
+        started = time.perf_counter()
+        await all_of([converse(agent, 1) for agent in agents])
+        resumed = time.perf_counter()
+        by_agent = await all_of([converse(agent, load.turns - 1) for agent in agents])
+        ended = time.perf_counter()
+    later = [turn for turns in by_agent for turn in turns]
+    return {
+        "tok/s of later turns": len(later) * load.reply_tokens / (ended - resumed),
+        "tok/s of all turns": load.agents * load.turns * load.reply_tokens / (ended - started),
+        "later prompt tokens from cache": sum(turn.cached_tokens or 0 for turn in later)
+        / sum(turn.prompt_tokens for turn in later),
+    }
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Model
+    workloads: list[Callable]
+    arms: dict[str, Callable]
+    """The last is compared with each of the others."""
+
+
+CASES = {
+    "ample": Case(
+        FULL,
+        [small_workload, nothing_to_reuse],
+        {
+            "vLLM alone": alone,
+            "stock": partial(stock, host_mib=1024),
+            "kvresume": partial(kvresume, host_mib=1024),
+        },
+    ),
+    "recurrent": Case(
+        RECURRENT,
+        [small_workload],
+        {
+            "stock": partial(stock, host_mib=1024, flags=["--separate-object-groups"]),
+            "kvresume": partial(kvresume, host_mib=1024),
+        },
+    ),
+    "tight": Case(
+        FULL,
+        [small_workload],
+        {
+            "stock": partial(stock, host_mib=20),
+            "kvresume": partial(kvresume, host_mib=20, disk=False),
+        },
+    ),
+    "tight-disk": Case(
+        FULL,
+        [small_workload],
+        {
+            "stock, fs": partial(stock, host_mib=20, adapter="fs"),
+            "stock, fs_native": partial(stock, host_mib=20, adapter="fs_native"),
+            "kvresume": partial(kvresume, host_mib=20),
+        },
+    ),
+    "smollm2": Case(
+        SMOL,
+        [long_contexts],
+        {
+            "vLLM alone": alone,
+            "stock": partial(stock, host_mib=2560),
+            "kvresume": partial(kvresume, host_mib=2560),
+        },
+    ),
+}
+
+
+def measure(case, model, arm, seed):
+    figures = {}
+    with tempfile.TemporaryDirectory() as scratch, arm(Path(scratch)) as extra:
+        flags = [*case.model.flags, "--enable-prefix-caching", *extra]
+        log = Path(scratch) / "engine.log"
+        with launch.vllm_server(str(model), flags, log, launch.ONE_CPU_THREAD) as url:
+            warm_up = Workload(seed=-1, agents=2, turns=2, prompt_tokens=300)
+            asyncio.run(run_workload(url, warm_up))
+            for workload in case.workloads:
+                figures |= asyncio.run(workload(url, seed))
+    return figures
+
+
+def compare(case, rounds):
+    results = defaultdict(lambda: defaultdict(list))  # by figure, then by arm
+    with tempfile.TemporaryDirectory() as folder:
+        model = case.model.build(Path(folder), seed=0)
+        for seed in range(rounds):
+            for name, arm in case.arms.items():
+                for figure, value in measure(case, model, arm, seed).items():
+                    print(f"round {seed + 1}, {name}, {figure}: {value:.3f}", file=sys.stderr)
+                    results[figure][name].append(value)
+    for figure, by_arm in results.items():
+        print(f"  {figure}")
+        *_, ours = by_arm.values()
+        is_speed = figure.startswith("tok/s")
+        for name, values in by_arm.items():
+            beside = is_speed and values is not ours
+            gain = f"; kvresume is {ratio(ours, values)} times that" if beside else ""
+            print(f"    {name}: {spread(values, 2 if is_speed else 3)}{gain}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m perf.engines", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    options = parser.parse_args()
+    for name in options.cases:
+        print(f"Real engines: {name}", flush=True)
+        compare(CASES[name], options.rounds)
+
+
+if __name__ == "__main__":
+    main()
