@@ -1,7 +1,7 @@
 """What a million-token prompt costs the engine's thread, and what conversations cost in memory.
 
 It runs vLLM's scheduler and both of the connector's sides, with their real threads, over pages of
-1 KiB. A step's model is a sleep.
+1 KiB. Each is an object of its own, as an 8B model's 2 MiB pages are. A step's model is a sleep.
 """
 
 import gc
@@ -16,10 +16,11 @@ from pathlib import Path
 
 import torch
 
+from kvresume.connectors.transfers import budget
 from kvresume.simulator import engine as simulated
 from kvresume.simulator.config import attention
 from kvresume.simulator.world import World
-from perf.figures import alternate, ratio, require, spread
+from perf.figures import alternate, ratio, require, seconds, spread
 from tests.rig.config import BLOCK, write_model
 from tests.rig.engine import Engine, tokens
 
@@ -57,7 +58,7 @@ def alone(max_tokens):
 
 def slowest_step(engine):
     """In milliseconds, besides the sleep, until the requests and their saves have ended."""
-    worst, deadline = 0, time.monotonic() + 120
+    worst, deadline = 0, time.monotonic() + 600
     while engine.scheduler.has_requests():
         started = time.perf_counter()
         time.sleep(STEP_SECONDS)
@@ -71,8 +72,9 @@ def slowest_step(engine):
 def long_conversation(engine):
     prompt, steps = tokens(LONG_TOKENS, random.random()), []
     for turn in range(len(TURNS)):
-        request = engine.submit(str(random.random()), prompt, 8)
-        steps.append(slowest_step(engine))
+        request = engine.request(str(random.random()), prompt, 8)  # a server has a thread for this
+        arrival = seconds(partial(engine.scheduler.add_request, request))
+        steps.append(max(arrival * 1000, slowest_step(engine)))
         prompt = [*request.all_token_ids, *range(100)]
         if turn:
             require(engine.scheduler.reset_prefix_cache(), "the GPU's cache was not emptied")
@@ -84,7 +86,7 @@ def long_conversation(engine):
 def stalls():
     print(f"The slowest step of a turn with {LONG_TOKENS:,} tokens, in ms")
     max_tokens = LONG_TOKENS + 1024
-    with with_kvresume(max_tokens, host_memory="256MiB") as ours:
+    with with_kvresume(max_tokens, host_memory="1GiB") as ours:
         arms = [partial(long_conversation, engine) for engine in (alone(max_tokens), ours)]
         gc.freeze()  # as vLLM does after start-up
         stock, own = (zip(*rounds, strict=True) for rounds in alternate(arms, 3))
@@ -114,6 +116,7 @@ def memory():
 def main():
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
+    budget.OBJECT_BYTES = 1
     stalls()
     memory()
 

@@ -30,7 +30,15 @@ def main():
     torch.set_num_threads(1)
     print(f"Copies on {torch.cuda.get_device_name(device) if on_gpu else 'one CPU thread'}")
 
-    _, cache = cache_of_8b_model(2 * num_pages, device)
+    layers, cache = cache_of_8b_model(2 * num_pages, device)
+    print("  all layers in one allocation")
+    measure(cache, num_pages, options.rounds)
+    print("  an allocation for each layer")
+    measure(GroupCache([x.clone() for x in layers], 2 * num_pages), num_pages, options.rounds)
+
+
+def measure(cache, num_pages, rounds):
+    device, on_gpu = cache.device, cache.device.type == "cuda"
     host = torch.empty(num_pages, PAGE_BYTES, dtype=torch.uint8, pin_memory=on_gpu)
     host.view(torch.int64).random_()
     flat, original = torch.zeros_like(host, device=device), host.clone()
@@ -57,9 +65,9 @@ def main():
         "host to blocks": (partial(large, flat, host), partial(ours, lane.load)),
         "blocks to host": (partial(large, host, flat), partial(ours, lane.save)),
     }.items():
-        limit, own = alternate([partial(seconds, arm) for arm in arms], options.rounds)
+        limit, own = alternate([partial(seconds, arm) for arm in arms], rounds)
         rate = host.nbytes / statistics.median(limit) / 1e9
-        print(f"  {direction}: {ratio(limit, own)} of one large copy's {rate:.1f} GB/s")
+        print(f"    {direction}: {ratio(limit, own)} of one large copy's {rate:.1f} GB/s")
     host.zero_()
     ours(lane.save)
     require(torch.equal(host, original), "the pages did not come back as they were")

@@ -1,6 +1,7 @@
 """Agents on vLLM alone, with the stock LMCache connector and with kvresume.
 
-Engines run one at a time. The arms take turns, each on a fresh engine.
+Engines run one at a time. The arms take turns, each on a fresh engine, and each round starts
+with another.
 """
 
 import argparse
@@ -182,7 +183,9 @@ def compare(case, rounds):
     with tempfile.TemporaryDirectory() as folder:
         model = case.model.build(Path(folder), seed=0)
         for seed in range(rounds):
-            for name, arm in case.arms.items():
+            names = list(case.arms)
+            for name in names[seed % len(names) :] + names[: seed % len(names)]:
+                arm = case.arms[name]
                 for figure, value in measure(case, model, arm, seed).items():
                     print(f"round {seed + 1}, {name}, {figure}: {value:.3f}", file=sys.stderr)
                     results[figure][name].append(value)

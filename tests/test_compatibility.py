@@ -126,6 +126,17 @@ def test_engines_own_admission_api_takes_the_ledgers_place(start, monkeypatch):
     assert engine.cached(request) == 73
 
 
+@pytest.mark.parametrize("warns_first", [False, True])
+def test_engine_that_can_unmap_its_cache_without_warning(start, monkeypatch, warns_first):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    monkeypatch.setattr(KVConnectorBase_V1, "unregister_kv_caches", None, raising=False)
+    if not warns_first:
+        monkeypatch.delattr(KVConnectorBase_V1, "unregister_kv_caches")
+    engine = start(edit=lambda config: vars(config.model_config).update(enable_sleep_mode=True))
+    assert two_turns(engine) == 73 * warns_first
+    assert warns_first or "sleep mode" in engine.status["off_reason"]
+
+
 def test_default_failure_policy_becomes_recompute(start):
     assert KVTransferConfig().kv_load_failure_policy == "fail"
     assert start().scheduler.recompute_kv_load_failures

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from kvresume.bridge.costs import SAMPLE_LIFE_SECONDS
+from kvresume.connectors.pages import CpuLane
 from kvresume.connectors.transfers.prefetcher import Prefetcher
 from tests.rig.config import BLOCK, PAGE_BYTES
 from tests.rig.talk import Talk
@@ -178,6 +179,22 @@ class TestCost:
         make_room()
         engine.drain()
         assert engine.cached(request) == len(talk.prompt) - 2
+
+    def test_wait_for_the_previous_step_is_no_part_of_the_cost(self, engine, talk):
+        class Lane(CpuLane):
+            step_seconds = 5
+
+            def wait(self, mark):
+                engine.clock.now += self.step_seconds
+                self.step_seconds = 0
+
+            def load(self, batch, after):
+                self.wait(after)
+                super().load(batch, after)
+                self.step_seconds = 5
+
+        engine.transfers().loader._lane = Lane()
+        assert [talk.turn(), talk.turn()] == [0, 0]
 
     def test_request_that_asks_for_the_store_gets_it(self, engine, talk):
         self.slow_down(engine, 1)

@@ -60,4 +60,4 @@ def test_copies_wait_for_the_steps_before_them_and_end_before_they_are_reported(
     reply = ["select", "wait for 3", "gather", "finish"]
     assert on("kvresume-save") == whole_pages + tail + reply
     assert engine.cached(engine.turn(prompt)) == 42
-    assert on("kvresume-load") == ["select", "wait for 3", "scatter", "finish"]
+    assert on("kvresume-load") == [*["select", "wait for 3"] * 2, "scatter", "finish"]

@@ -4,7 +4,9 @@ import threading
 import time
 
 import pytest
+import torch
 
+from kvresume.bridge.messages import DropCopies
 from kvresume.connectors.lmcache.folder import FolderError
 from kvresume.connectors.transfers import loader, saver
 from tests.rig import layouts
@@ -117,6 +119,25 @@ def test_write_stands_back_for_a_read_but_not_for_ever(
     eventually(lambda: writing.blocked_thread)
 
 
+def test_kv_cache_is_not_unmapped_under_a_save(tight):
+    engine = tight()
+    lane = engine.transfers().saver._lane
+    copying = engine.gate(lane, "save")
+    engine.add(tokens(3 * BATCH_PAGES * BLOCK), reply=1)
+    engine.run_until(lambda: copying.blocked_thread)
+    sleep = threading.Thread(target=engine.workers[0].unregister_kv_caches)
+    sleep.start()
+    sleep.join(0.2)
+    assert sleep.is_alive()
+    copies = []
+    lane.save = lambda *arguments: copies.append(arguments)
+    copying.open()
+    sleep.join(30)
+    engine.settle()
+    assert not sleep.is_alive()
+    assert copies == []
+
+
 class TestRanksWithIdenticalPages:
     @pytest.fixture
     def twins(self, start):
@@ -169,6 +190,30 @@ class TestRanksWithIdenticalPages:
         engine.drain()
         assert manifests(store) == []
         assert all(name.startswith(b"slot") for name in engine.transfers(1).host._objects)
+
+    @staticmethod
+    def soil_one_rank(engine):
+        """As a load does that only this rank finishes."""
+        engine.scramble_free_blocks()
+        for cache in engine.rank_caches[1].values():
+            cache.view(torch.int32).fill_(7)
+
+    @pytest.mark.parametrize("mode", ["cache", "buffer"])
+    def test_are_still_shared_if_only_a_tails_unused_part_differs(self, twins, mode):
+        engine = twins({"host_mode": mode, "host_memory": "32MiB"})
+        self.soil_one_rank(engine)
+        prompt = engine.stored_turn(tokens(40), reply=1)
+        assert any(isinstance(job, DropCopies) for job in engine.jobs)
+        assert engine.cached(engine.turn(prompt, reply=1)) == 40
+        assert engine.side.saves._writers
+
+    def test_need_a_whole_page_to_show_that_they_are_identical(self, twins, store):
+        engine = twins()
+        self.soil_one_rank(engine)
+        engine.stored_turn(tokens(BLOCK - 3), reply=1)
+        engine.drain()
+        assert manifests(store) == []
+        assert engine.side.saves._writers
 
     def test_that_differ_after_all_are_never_given_each_others(self, start, store, log):
         engine = start({"host_mode": "buffer"}, layers=layouts.sparse, ranks=2)

@@ -178,7 +178,7 @@ class Evicted:
 
 
 @dataclass(frozen=True)
-class Keep:
+class Keep(_ManyPages):
     """The objects of the checkpoint that a conversation has selected. It goes on to the workers."""
 
     conversation: int
@@ -253,7 +253,16 @@ class Delete:
     object_ids: list[bytes]
 
 
-WorkerJob = Expect | Forget | Keep | UseFolder | Capture | Store | CancelStore | Load | Delete
+@dataclass(frozen=True)
+class DropCopies:
+    """What some rank has of these in host memory is not what their files hold."""
+
+    object_ids: list[bytes]
+
+
+WorkerJob = (
+    Expect | Forget | Keep | UseFolder | Capture | Store | CancelStore | Load | Delete | DropCopies
+)
 
 # From each worker. A Store gets a Copied and then a Stored, and a Load a Loaded, however they end.
 

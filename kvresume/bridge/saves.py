@@ -17,6 +17,7 @@ from kvresume.bridge.messages import (
     Claim,
     Copied,
     Delete,
+    DropCopies,
     LogLine,
     Outbox,
     PartlyCopied,
@@ -67,6 +68,8 @@ class Save:
     writers: Writers
     pinned: bool = True
     planned: bool = False
+    is_whole: bool = False
+    """The store has room for all of it."""
     stored_before: list[int] = field(default_factory=list)
     """By group: how many of its blocks the store had already."""
     copied_blocks: dict[tuple[int, int], int] = field(default_factory=dict)
@@ -154,7 +157,7 @@ class Saves:
 
     def planned(self, event: Planned) -> None:
         if save := self._saves.get(event.save_id):
-            save.planned = True
+            save.planned, save.is_whole = True, event.is_whole
             pairs = zip(event.blocks, save.held_from, strict=True)
             parts = [slice(blocks.start - first, blocks.stop - first) for blocks, first in pairs]
             save.stored_before = [part.start for part in parts]
@@ -187,16 +190,8 @@ class Saves:
         pages = [pages for _, pages in sorted(save.stored.items()) if pages is not None]
         if save.abandoned or len(pages) < self._layout.num_ranks:
             self._abandon(save, save.abandoned or SaveOutcome.WRITE_FAILED, now)
-        elif not all(
-            pages[rank][group] == pages[writer][group]
-            for rank, writers in enumerate(save.writers or ())
-            for group, writer in enumerate(writers)
-        ):
-            self._writers = None  # their checksums disagree, so from now on each stores its own
-            self._abandon(save, SaveOutcome.RANKS_DIFFER, now)
         else:
-            save.publishing = True
-            self._outbox.directory.append(Publish(save.id, pages))
+            self._publish(save, pages, now)
 
     def ended(self, event: SaveEnded, now: float) -> None:
         if save := self._saves.get(event.save_id):
@@ -261,6 +256,30 @@ class Saves:
             first = live.start if group.is_state else group.live_blocks(boundary).start
             held_from.append(live.start if NULL_BLOCK in table[first : live.start] else first)
         return held_from
+
+    def _publish(self, save: Save, pages: list[list[list[Page]]], now: float) -> None:
+        """Where ranks share a writer, their checksums must show that they computed the same."""
+        tail_ids = set()
+        for rank, writers in enumerate(save.writers or ()):
+            for group, writer in enumerate(writers):
+                own, written = pages[rank][group], pages[writer][group]
+                if own == written:
+                    continue
+                # Past its last token a tail holds what its block held before, and that differs
+                # after a load that only some ranks finished.
+                tail_tokens = len(save.prompt.tokens) % self._layout.groups[group].block_tokens
+                only_tail = save.is_whole and tail_tokens and own[:-1] == written[:-1]
+                if not only_tail:
+                    self._writers = None  # from now on each stores its own
+                if not only_tail or len(own) == 1:  # with no whole page, nothing shows a likeness
+                    self._abandon(save, SaveOutcome.RANKS_DIFFER, now)
+                    return
+                pages[rank][group] = written
+                tail_ids.add(written[-1].object_id)
+        if tail_ids:
+            self._outbox.workers.append(DropCopies(list(tail_ids)))
+        save.publishing = True
+        self._outbox.directory.append(Publish(save.id, pages))
 
     def _is_late(self, save: Save, seconds: float) -> bool:
         return self._stepping_seconds - save.started_at > seconds

@@ -2,13 +2,16 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import filterfalse, islice
 
 from kvresume.bridge.messages import Expect, Phase
 
 RECENT_TURNS = 8
 """If none of this many turns needed a load, the GPU holds everyone and nothing is fetched early."""
+MAX_FETCHED_OBJECTS = 64
+"""In one batch."""
 
 
 @dataclass(eq=False)
@@ -52,21 +55,31 @@ class Shelves:
 
     def forget(self, conversation: int, *, has_ended: bool) -> None:
         if shelf := self._shelves.pop(conversation, None):
-            self._clear(shelf, goes_first=has_ended)
+            evictable = shelf.evictable if has_ended else reversed(shelf.evictable)
+            self._unwant(evictable, goes_first=has_ended)
+            for object_id in shelf.sizes:
+                del self._owners[object_id]
 
-    def keep(self, conversation: int, sizes: Mapping[bytes, int], present: set[bytes]) -> None:
-        """These are what it needs now. Its other objects are superseded."""
+    def keep(
+        self, conversation: int, sizes: Mapping[bytes, int], present: Container[bytes]
+    ) -> None:
+        """These are what it needs now. Its other objects are superseded.
+
+        A step waits for this, so only the objects that change shelves get a loop in Python.
+        """
         if (shelf := self._shelves.get(conversation)) is None:
             return
-        self._clear(shelf, goes_first=True)
-        for object_id, size_bytes in sizes.items():
-            was_evictable = self.withdraw(object_id)
+        self._unwant(filterfalse(sizes.__contains__, shelf.evictable), goes_first=True)
+        for object_id in filterfalse(sizes.__contains__, shelf.sizes):
+            del self._owners[object_id]
+        for object_id in filterfalse(shelf.sizes.__contains__, sizes):
+            if self.withdraw(object_id):
+                shelf.evictable[object_id] = None
             self.remove(object_id)
-            self.add(conversation, object_id, size_bytes)
-            if was_evictable:
-                self.offer(object_id)
-            elif object_id not in present:
-                shelf.absent[object_id] = None
+            self._owners[object_id] = shelf
+        shelf.sizes = dict(sizes)
+        shelf.evictable = dict.fromkeys(filter(shelf.evictable.__contains__, sizes))
+        shelf.absent = dict.fromkeys(filterfalse(present.__contains__, sizes))
         shelf.fetches = shelf.expect.phase is Phase.WAITING
 
     def loading(self, conversation: int, *, only_tails: bool) -> None:
@@ -123,21 +136,21 @@ class Shelves:
         return object_id
 
     def next_absent(self, now: float) -> tuple[float, dict[bytes, int]] | None:
-        """The rank of the conversation that is due first and lacks objects, and their sizes."""
+        """The rank of the conversation that is due first and lacks objects, and its next ones."""
         self._expire(now)
         lacking = (shelf for shelf in self._shelves.values() if shelf.fetches and shelf.absent)
         shelf = min(lacking, key=lambda shelf: shelf.rank(now), default=None)
-        return (shelf.rank(now), {i: shelf.sizes[i] for i in shelf.absent}) if shelf else None
+        if shelf is None:
+            return None
+        object_ids = islice(shelf.absent, MAX_FETCHED_OBJECTS)
+        return shelf.rank(now), {object_id: shelf.sizes[object_id] for object_id in object_ids}
 
     def _expire(self, now: float) -> None:
         expired = [shelf.expect for shelf in self._shelves.values() if shelf.expect.until < now]
         for expect in sorted(expired, key=lambda expect: expect.until):
             self.forget(expect.conversation, has_ended=False)
 
-    def _clear(self, shelf: _Shelf, *, goes_first: bool) -> None:
-        for object_id in shelf.evictable if goes_first else reversed(shelf.evictable):
+    def _unwant(self, object_ids: Iterable[bytes], *, goes_first: bool) -> None:
+        for object_id in object_ids:
             self._unwanted[object_id] = None
             self._unwanted.move_to_end(object_id, last=not goes_first)
-        for object_id in shelf.sizes:
-            del self._owners[object_id]
-        shelf.sizes, shelf.evictable, shelf.absent = {}, {}, {}

@@ -36,12 +36,12 @@ class GroupCache:
             start = end
 
     def gather(self, block_ids: Sequence[int], pages: torch.Tensor) -> None:
-        index = torch.tensor(block_ids, device=self.device)
+        index = self._index(block_ids)
         for run, part in self.parts(pages):
             torch.index_select(run, 0, index, out=part)
 
     def scatter(self, block_ids: Sequence[int], pages: torch.Tensor) -> None:
-        index = torch.tensor(block_ids, device=self.device)
+        index = self._index(block_ids)
         for run, part in self.parts(pages):
             run.index_copy_(0, index, part)
 
@@ -50,6 +50,11 @@ class GroupCache:
         """Copy on the compute stream: after this step's writes and before the next one's."""
         for run, part in self.parts(page):
             part.copy_(run[block_id], non_blocking=True)
+
+    def _index(self, block_ids: Sequence[int]) -> torch.Tensor:
+        """A copy from unpinned memory would wait for all that is queued on the stream."""
+        index = torch.tensor(block_ids, device="cpu", pin_memory=self.device.type == "cuda")
+        return index.to(self.device, non_blocking=True)
 
 
 def device_of(caches: Mapping[int, GroupCache]) -> torch.device:
@@ -104,7 +109,7 @@ class CpuLane:
 class CudaLane:
     """A stream and a staging buffer, for one thread. Calls return when the copy is complete.
 
-    A page is scattered over the layers, so one kernel packs a batch into staging and each page
+    A page is scattered over the layers, so a kernel packs a batch into staging and each page
     then crosses the bus in one piece.
     """
 
@@ -166,7 +171,7 @@ def _is_word_aligned(view: torch.Tensor) -> bool:
 
 
 def _merge_layers(views: list[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """One view for all layers if they are evenly spaced in one allocation, as is usual."""
+    """One view for all layers if they are evenly spaced in one allocation."""
     first = views[0]
     step = views[-1].storage_offset() - first.storage_offset()
     step //= max(len(views) - 1, 1)

@@ -48,7 +48,7 @@ class JobThread:
         self.submit(run)
         return outcome
 
-    def wait_until_idle(self, timeout_seconds: float) -> None:
+    def wait_until_idle(self, timeout_seconds: float | None) -> None:
         with self._jobs.all_tasks_done:
             self._jobs.all_tasks_done.wait_for(lambda: self.idle, timeout_seconds)
 

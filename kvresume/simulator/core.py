@@ -64,7 +64,7 @@ class Core(ABC):
     def status(self) -> Any:
         return self.connector.report_status()
 
-    def submit(
+    def request(
         self,
         request_id: str,
         prompt: list[int],
@@ -74,7 +74,10 @@ class Core(ABC):
         **fields: Any,
     ) -> Any:
         params = SamplingParams(max_tokens=reply, ignore_eos=True, **(sampling or {}))
-        request = Request(request_id, prompt, params, None, block_hasher=self._hasher, **fields)
+        return Request(request_id, prompt, params, None, block_hasher=self._hasher, **fields)
+
+    def submit(self, request_id: str, prompt: list[int], reply: int, **options: Any) -> Any:
+        request = self.request(request_id, prompt, reply, **options)
         self.scheduler.add_request(request)
         return request
 

@@ -74,7 +74,7 @@ class HostMemory:
 
     def keep(self, conversation: int, sizes: Mapping[bytes, int]) -> None:
         with self._changed:
-            self._shelves.keep(conversation, sizes, sizes.keys() & self._objects.keys())
+            self._shelves.keep(conversation, sizes, self._objects)
 
     def absent_bytes(self, sizes: Mapping[bytes, int]) -> int:
         with self._changed:

@@ -220,6 +220,7 @@ class Loader:
             batch.read.result()
         if not batch.unread:  # the reader has decided for the others
             self._decline_if_slower(progress)
+        self._lane.wait(after)  # the previous step's time is not the copy's
         started_at = self._speeds.clock()
         if batch.checked:
             batch.checked.result()

@@ -10,6 +10,7 @@ from kvresume.bridge.messages import (
     CancelStore,
     Capture,
     Delete,
+    DropCopies,
     Expect,
     Forget,
     Keep,
@@ -92,6 +93,8 @@ class RankTransfers:
                     self.saver.cancel(save_id)
                 case Delete(object_ids):
                     self.saver.delete(object_ids)
+                case DropCopies(object_ids):
+                    self.host.delete(object_ids)
         self.prefetcher.wake()
 
     def capture(self, jobs: Sequence[WorkerJob]) -> None:
@@ -103,6 +106,12 @@ class RankTransfers:
         except Exception:
             # The saves find their slots empty, and fail.
             logger.exception("the step's pages could not be captured")
+
+    def leave_blocks(self) -> None:
+        """Give up the saves, and return once no thread is using the KV cache."""
+        self.saver.cancel_all()
+        for thread in (self.saver.copier, self.loader.thread):
+            thread.wait_until_idle(None)  # each wait of theirs has a deadline
 
     def take_reports(self) -> list[WorkerReport]:
         return [self._reports.get() for _ in range(self._reports.qsize())]

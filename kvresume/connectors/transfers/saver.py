@@ -88,6 +88,10 @@ class Saver:
         if save := self._saves.get(save_id):
             save.failed = True
 
+    def cancel_all(self) -> None:
+        for save_id in list(self._saves):
+            self.cancel(save_id)
+
     def delete(self, object_ids: Sequence[bytes]) -> None:
         """In line with the saves, so that room is made before the pages that need it arrive."""
         self.copier.submit(partial(self._host.delete, object_ids))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvresume.bridge.admission import RestoreAdmission
@@ -242,6 +243,10 @@ def unsupported_reason(vllm_config: Any, kv_cache_config: Any) -> str | None:
         "a pooling model": model.runner_type != "generate",
         "a diffusion model": getattr(model, "is_diffusion", False),
         "calculating KV scales": getattr(vllm_config.cache_config, "calculate_kv_scales", False),
+        # Such an engine unmaps the KV cache without waiting for copies, or telling us.
+        "on this vLLM, sleep mode with VLLM_ENABLE_V1_MULTIPROCESSING=0": model.enable_sleep_mode
+        and not envs.VLLM_ENABLE_V1_MULTIPROCESSING
+        and not _has(_CONNECTOR, "unregister_kv_caches"),
         # Such outputs are kept for each computed token, and a restore brings none of them back.
         "returning routed experts": getattr(model, "enable_return_routed_experts", False)
         or getattr(getattr(vllm_config, "aux_output_config", None), "enabled", False),

@@ -260,6 +260,11 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
             self.settings, self._config, self._cache_config, kv_caches, self.clock
         )
 
+    def unregister_kv_caches(self) -> None:
+        """vLLM is about to unmap them. An engine in its caller's process hasn't drained us."""
+        if self.worker_side and self.worker_side.transfers:
+            self.worker_side.transfers.leave_blocks()
+
     def get_handshake_metadata(self) -> RankReady | RankUnable | None:
         if self._off_reason:  # the scheduler may not know: it sees one layer of each group
             return RankUnable(self._off_reason)
