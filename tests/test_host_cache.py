@@ -1,11 +1,13 @@
 """Host memory over a folder: what it keeps, what it reads ahead, and when a read isn't worth it."""
 
 import itertools
+import random
 import time
 
 import pytest
 
 from kvresume.bridge.costs import SAMPLE_LIFE_SECONDS
+from kvresume.connectors.lmcache.host import HostMemory
 from kvresume.connectors.pages import CpuLane
 from kvresume.connectors.transfers.prefetcher import Prefetcher
 from tests.rig.config import BLOCK, PAGE_BYTES
@@ -25,6 +27,22 @@ def pages_read(engine, action):
     prefetched_bytes = after["prefetched_bytes"] - before["prefetched_bytes"]
     store_pages = -((before["tokens"]["store"] - after["tokens"]["store"]) // BLOCK)
     return store_pages - prefetched_bytes // PAGE_BYTES
+
+
+def test_freed_memory_serves_any_size_and_one_object_at_a_time():
+    host, chance, live = HostMemory(2**20, time.monotonic, keep_copies=False), random.Random(0), []
+    for serial in range(500):
+        if item := host.allocate(b"%d" % serial, chance.choice([1, 2, 5]) * 2**15, 0):
+            item.data.fill_(serial % 251)
+            live.append((item, serial % 251))
+        while len(live) > chance.randrange(20) or (serial == 499 and live):
+            item, value = live.pop(chance.randrange(len(live)))
+            assert item.data.unique().tolist() == [value]
+            host.delete([item.id])
+            host.release([item])
+    assert host.used_bytes == 0
+    assert host.allocate(b"all of it", 2**20, 0)
+    host.close()
 
 
 def test_conversations_that_take_turns_keep_most_of_what_fits(tight, no_prefetch):
@@ -193,7 +211,9 @@ class TestCost:
                 super().load(batch, after)
                 self.step_seconds = 5
 
-        engine.transfers().loader._lane = Lane()
+        loader = engine.transfers().loader
+        loader._lane = Lane()
+        loader._speeds._reads.measured = lambda *_: None  # a read may span the clock's jumps
         assert [talk.turn(), talk.turn()] == [0, 0]
 
     def test_request_that_asks_for_the_store_gets_it(self, engine, talk):

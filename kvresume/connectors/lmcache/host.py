@@ -62,6 +62,8 @@ class HostMemory:
         self._changed = threading.Condition()
         self._serials = itertools.count()
         self._objects: dict[bytes, HostObject] = {}
+        self._spares: dict[int, list[HostObject]] = {}
+        """Freed ones, by size. LMCache's allocation costs half as much as a copy of 2 MiB."""
         self._clock = clock
         self._shelves = Shelves()
         self._prefetched_bytes = 0
@@ -174,16 +176,32 @@ class HostMemory:
     def _reserve(
         self, object_id: bytes, size_bytes: int, now: float, later_than: float
     ) -> HostObject | None:
-        # LMCache's key is a serial, since a deleted object of the same id may still be held.
+        while not (size_bytes in self._spares or self._add_spare(size_bytes)):
+            if self._spares:
+                self._l1.delete([self._take_spare(next(iter(self._spares))).key])
+            elif (evicted_id := self._shelves.evict(now, later_than)) is not None:
+                self._unlist(evicted_id)
+            else:
+                return None
+        spare = self._take_spare(size_bytes)
+        self.used_bytes += aligned(size_bytes)
+        return HostObject(object_id, spare.key, spare.memory, spare.data)
+
+    def _add_spare(self, size_bytes: int) -> bool:
+        # LMCache's key is a serial, since its object holds many of ours in turn.
         key = ObjectKey(next(self._serials).to_bytes(8), "kvresume", 0)
         layout = MemoryLayoutDesc([torch.Size([size_bytes])], [torch.uint8])
-        while (memory := self._l1.reserve_write([key], [False], layout)[key][1]) is None:
-            if (evicted_id := self._shelves.evict(now, later_than)) is None:
-                return None
-            self._unlist(evicted_id)
+        if (memory := self._l1.reserve_write([key], [False], layout)[key][1]) is None:
+            return False
         self._l1.finish_write([key])
-        self.used_bytes += aligned(size_bytes)
-        return HostObject(object_id, key, memory, memory.tensor)
+        self._spares[size_bytes] = [HostObject(b"", key, memory, memory.tensor)]
+        return True
+
+    def _take_spare(self, size_bytes: int) -> HostObject:
+        spare = self._spares[size_bytes].pop()
+        if not self._spares[size_bytes]:
+            del self._spares[size_bytes]
+        return spare
 
     def _unlist(self, object_id: bytes) -> None:
         item = self._objects.pop(object_id, None)
@@ -192,5 +210,5 @@ class HostMemory:
 
     def _free(self, item: HostObject) -> None:
         self.was_prefetched(item)
-        self._l1.delete([item.key])
+        self._spares.setdefault(len(item.data), []).append(item)
         self.used_bytes -= aligned(len(item.data))
