@@ -1,7 +1,7 @@
 """What a million-token prompt costs the engine's thread, and what conversations cost in memory.
 
 It runs vLLM's scheduler and both of the connector's sides, with their real threads, over pages of
-1 KiB. Each is an object of its own, as an 8B model's 2 MiB pages are. A step's model is a sleep.
+1 KiB. A step's model is a sleep.
 """
 
 import gc
@@ -13,6 +13,7 @@ import tracemalloc
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -83,7 +84,9 @@ def long_conversation(engine):
     return steps
 
 
+@patch.object(budget, "OBJECT_BYTES", 1)
 def stalls():
+    """Each page is an object of its own, as an 8B model's 2 MiB pages are."""
     print(f"The slowest step of a turn with {LONG_TOKENS:,} tokens, in ms")
     max_tokens = LONG_TOKENS + 1024
     with with_kvresume(max_tokens, host_memory="1GiB") as ours:
@@ -116,7 +119,6 @@ def memory():
 def main():
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    budget.OBJECT_BYTES = 1
     stalls()
     memory()
 
