@@ -403,3 +403,21 @@ class TestQueuedCopy:
         assert intruder.num_computed_tokens == 0
         gate.open()
         engine.run_until(intruder.is_finished)
+
+
+@pytest.mark.parametrize("admission", ["on", "shadow", "off"])
+def test_blocks_of_a_step_that_was_taken_back_are_never_reused(start, admission):
+    chunks = {"scheduling_policy": "priority", "long_prefill_token_threshold": 2 * BLOCK}
+    chunks |= {"max_num_batched_tokens": 3 * BLOCK, "max_num_seqs": 2}
+    engine = start({"admission": admission}, blocks=32, **chunks)
+    victim = engine.add(tokens(9 * BLOCK), reply=1, priority=1)
+    engine.run_until(lambda: victim.num_computed_tokens)
+    urgent = engine.add(tokens(BLOCK - 1, seed=1), reply=8)
+    engine.run_until(lambda: urgent.num_computed_tokens == BLOCK)
+    written_tokens = victim.num_computed_tokens
+    make_room = engine.hog(engine.pool.get_num_free_blocks() - 2)
+    engine.step()  # the victim gets the last two blocks, and then loses them all
+    assert victim.num_preemptions == 1
+    make_room()
+    engine.drain()
+    assert engine.resumed_at(victim) == written_tokens

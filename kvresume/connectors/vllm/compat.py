@@ -47,6 +47,7 @@ _NEEDS = {
         (_MANAGER, "get_computed_blocks"),
         (_POOL, "get_num_free_blocks"),
         (_POOL, "get_cached_block"),
+        (_POOL, "evict_blocks"),
     ),
     "early lookups": ((_CONNECTOR, "on_new_request"),),
     "saves on an idle engine": ((_CONNECTOR, "has_pending_push_work"),),

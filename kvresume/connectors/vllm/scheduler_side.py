@@ -48,6 +48,7 @@ from kvresume.connectors.vllm.gate import Gate, Verdict
 from kvresume.connectors.vllm.ledger import Ledger
 from kvresume.connectors.vllm.namespace import Namespace
 from kvresume.connectors.vllm.pins import Pins
+from kvresume.connectors.vllm.preemption import unlist_unwritten_on_preemption
 from kvresume.connectors.vllm.prefills import Prefills
 from kvresume.connectors.vllm.prompts import is_cacheable, prompt_of
 from kvresume.connectors.vllm.wire import RankReady, StepReports
@@ -153,6 +154,8 @@ class SchedulerSide:
             settings.lookup_timeout, self.saves, outbox, counters, self.line.unsettle
         )
         self.restores = Restores(engine.layout, self.line, self.lookups, outbox, counters)
+        if self._manager and engine.vllm_config.scheduler_config.policy == "priority":
+            unlist_unwritten_on_preemption(self._manager, engine.layout)
         self._gate: Gate | None = None
         if self.ledger is not None and self.line.enforces:
             self._gate = Gate(
