@@ -194,7 +194,8 @@ class TestRanksWithIdenticalPages:
     @staticmethod
     def soil_one_rank(engine):
         """As a load does that only this rank finishes."""
-        engine.scramble_free_blocks()
+        for layer in engine.model.layers:  # vLLM 0.32 zeroes no such block on reuse
+            layer.zero = lambda block_ids: None
         for cache in engine.rank_caches[1].values():
             cache.view(torch.int32).fill_(7)
 
