@@ -14,6 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from kvresume import plugin
+
 API_SERVER = "vllm.entrypoints.openai.api_server"
 """The `vllm serve` command crashes on the CPU build."""
 START_SECONDS = 900.0
@@ -37,8 +39,8 @@ class LaunchError(Exception):
 
 def connector_config(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        "kv_connector": "KVResumeConnector",
-        "kv_connector_module_path": "kvresume.connectors.vllm",
+        "kv_connector": plugin.NAME,
+        "kv_connector_module_path": plugin.MODULE,
         "kv_role": "kv_both",
         "kv_connector_extra_config": settings,
     }
