@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,7 +18,10 @@ from pydantic import (
     field_validator,
 )
 
+from kvresume.address import SCHEMES, AddressError, RedisAddress, parse_address
+
 MEMORY_STORE = "memory"
+_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SIZE = "a size of 1MiB or more, such as 20MiB, 16GB or a number of bytes"
 _SECONDS = "a number of seconds above zero"
 
@@ -38,14 +41,34 @@ def _not_bool(value: object) -> object:
 
 
 def _whole_size(value: object) -> object:
-    if not re.fullmatch(r"\d+(\.\d+)? ?([kmgt]i?b|b)?", str(value), re.IGNORECASE):
-        raise ValueError("pydantic would read what it can and ignore the rest")
-    return value
+    """As in vLLM's flags, a capital letter alone is binary: 16G is 16GiB, and 16g is 16GB."""
+    # pydantic would read what it can and ignore the rest.
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?)(b?)|b?)", str(value).strip(), re.I)
+    if not found:
+        raise ValueError("not a size")
+    number, letter, binary, unit = found.groups("")
+    return f"{number}{letter}{'i' if binary or (letter.isupper() and not unit) else ''}b"
+
+
+def parse_duration(text: object) -> float:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhdw]?)", str(text).strip())
+    if not found:
+        raise ValueError(f"{text!r} is not a time such as 90m, 12h, 7d or a number of seconds")
+    return float(found[1]) * _UNIT_SECONDS[found[2]]
+
+
+def secrets_in(config: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from secrets_in(value)
+        elif isinstance(value, str) and re.search("password|secret|token|access_key", key, re.I):
+            yield value
 
 
 _NotBool = BeforeValidator(_not_bool)
 Size = Annotated[ByteSize, BeforeValidator(_whole_size), Field(ge=2**20, lt=2**63)]
 Seconds = Annotated[float, _NotBool, Field(gt=0, allow_inf_nan=False)]
+Duration = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
 Port = Annotated[int, _NotBool, Field(ge=0, le=65535)]
 
 
@@ -56,7 +79,16 @@ class Settings(BaseModel):
 
     store: str = Field(
         default_factory=lambda: platformdirs.user_cache_dir("kvresume"),
-        description="a folder or 'memory' (this release has no stores behind a URL)",
+        description="a folder, 'memory' or a URL such as redis://host:6379",
+        repr=False,
+    )
+    pages: dict[str, Any] | None = Field(
+        default=None,
+        description="an LMCache L2 adapter's configuration, with its type",
+        repr=False,
+    )
+    store_lifetime: Duration | None = Field(
+        default=None, description="a time above zero, such as 90m, 12h, 7d or a number of seconds"
     )
     store_size: Size = Field(default=ByteSize(32 * 2**30), description=_SIZE)
     host_memory: Size = Field(default=ByteSize(4 * 2**30), description=_SIZE)
@@ -77,14 +109,24 @@ class Settings(BaseModel):
 
     @field_validator("store")
     @classmethod
-    def _folder_or_memory(cls, store: str) -> str:
-        if not store.strip() or "://" in store or "\0" in store:
+    def _is_a_store(cls, store: str) -> str:
+        if "://" in store:
+            parse_address(store)
+            return store
+        if not store.strip() or "\0" in store or store.startswith(tuple(f"{s}:" for s in SCHEMES)):
             raise ValueError("not a folder")
         try:
             Path(store).expanduser()
         except RuntimeError as error:  # ~ and an unknown user
             raise ValueError(str(error)) from error
         return store
+
+    @field_validator("pages")
+    @classmethod
+    def _has_a_type(cls, pages: dict[str, Any] | None) -> dict[str, Any] | None:
+        if pages is not None and not isinstance(pages.get("type"), str):
+            raise ValueError("no type")
+        return pages
 
     @field_validator("status_port", mode="before")
     @classmethod
@@ -93,8 +135,13 @@ class Settings(BaseModel):
 
     @property
     def folder(self) -> Path | None:
-        """The store's folder, or None when host memory is the only tier."""
-        return None if self.store == MEMORY_STORE else Path(self.store).expanduser().absolute()
+        if self.store == MEMORY_STORE or self.address:
+            return None
+        return Path(self.store).expanduser().absolute()
+
+    @property
+    def address(self) -> RedisAddress | None:
+        return parse_address(self.store) if "://" in self.store else None
 
 
 def parse_size(text: str) -> int:
@@ -105,19 +152,25 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     try:
         settings = Settings.model_validate(given)
     except ValidationError as error:
-        keys = dict.fromkeys(str(problem["loc"][0]) for problem in error.errors())
-        raise SettingsError("; ".join(_explain(key, given.get(key)) for key in keys)) from None
-    if settings.host_mode == "buffer" and settings.folder is None:
+        causes = {str(p["loc"][0]): p.get("ctx", {}).get("error") for p in error.errors()}
+        problems = (_explain(key, given.get(key), cause) for key, cause in causes.items())
+        raise SettingsError("; ".join(problems)) from None
+    if settings.host_mode == "buffer" and settings.store == MEMORY_STORE:
         raise bad_setting("host_mode", "buffer", "'cache', since store='memory' has no other tier")
+    if settings.pages and not settings.address:
+        raise SettingsError(
+            "kvresume setting pages needs a directory on Redis: set store to its URL"
+        )
     return settings
 
 
-def _explain(key: str, value: object) -> str:
+def _explain(key: str, value: object, cause: object) -> str:
     fields = Settings.model_fields
     if key not in fields:
         close = difflib.get_close_matches(key.lower(), fields, n=1)
         hint = f"did you mean {close[0]!r}? " if close else ""
         return f"kvresume has no setting {key!r}: {hint}The settings are {', '.join(fields)}"
-    if isinstance(value, str) and "://" in value:
-        value = value.partition("://")[0] + "://..."  # a URL may hold a password
-    return str(bad_setting(key, value, str(fields[key].description)))
+    if key == "pages" or "@" in str(value) or "://" in str(value):
+        value = "..."  # it may hold a password
+    detail = f", but {cause}" if isinstance(cause, AddressError) else ""
+    return str(bad_setting(key, value, f"{fields[key].description}{detail}"))

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import torch
 
-from kvresume.bridge.messages import Load, Segment, Store, UseFolder
+from kvresume.bridge.messages import Load, Segment, Store, UseStore
 from kvresume.connectors.transfers.budget import HostBudget
 from kvresume.connectors.transfers.rank import RankTransfers
+from kvresume.settings import Settings
 from perf.copies import PAGE_BYTES, cache_of_8b_model
 from perf.figures import alternate, ratio, require, seconds
 
@@ -31,7 +32,8 @@ def measure(scratch, num_pages, rounds, *, tier, is_cold=False):
     block_ids = random.Random(0).sample(range(2 * num_pages), 2 * num_pages)
     sources, targets = block_ids[:num_pages], block_ids[num_pages:]
     budget = HostBudget(2 * num_pages * PAGE_BYTES, [PAGE_BYTES])
-    rank = RankTransfers(0, 1, {0: cache}, budget, time.monotonic, keep_copies=tier == "host")
+    settings = Settings(store=str(scratch), host_mode="cache" if tier == "host" else "buffer")
+    rank = RankTransfers(0, 1, {0: cache}, budget, time.monotonic, settings)
 
     def carry_out(*jobs):
         rank.start(jobs)
@@ -40,9 +42,7 @@ def measure(scratch, num_pages, rounds, *, tier, is_cold=False):
         return rank.take_reports()[-1]
 
     (scratch / "pages").mkdir()
-    stored = carry_out(
-        UseFolder(str(scratch / "pages"), ""), Store(0, bytes(16), [sources], None, 0)
-    )
+    stored = carry_out(UseStore("perf"), Store(0, bytes(16), [sources], None, 0))
     load = Load("", [Segment(bytes(16), 0, targets, [tuple(stored.pages[0])])])
     flat = layers[:, sources].view(torch.uint8).flatten().numpy()
     buffer = flat.copy()

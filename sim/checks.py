@@ -85,7 +85,7 @@ class Checks:
             check_side_is_empty(engine)
         except AssertionError as error:
             raise Violation("leak", "the connector still has entries") from error
-        listed = self._side.service._directory.wanted_ids()
+        listed = self._side.service._directory.tree.wanted_ids()
         stored = {identifier for rank in engine.ranks for identifier in rank.objects}
         if not self._faults & {"damage", "late replies", "lost replies"} and stored != listed:
             raise Violation("leak", f"{len(stored)} pages are stored and {len(listed)} listed")

@@ -214,7 +214,7 @@ class Scenario:
         if strikes("evictions", 0.02):  # as another engine on the store might
             directory = engine.side.service._directory
             query = "SELECT id FROM checkpoints WHERE writer IS NULL ORDER BY number"
-            if rows := directory._db.execute(query).fetchall():
+            if rows := directory.tree._db.execute(query).fetchall():
                 directory.drop(chance.choice(rows)[0])
         if strikes("preemptions", 0.03):
             self._preempt_one()

@@ -372,7 +372,9 @@ class TestLookupAgain:
         def used_at():
             engine.settle()
             query = "SELECT used_at FROM checkpoints WHERE id = ?"
-            return engine.directory._db.execute(query, (selected(engine, request).id,)).fetchone()
+            return engine.directory.tree._db.execute(
+                query, (selected(engine, request).id,)
+            ).fetchone()
 
         before = used_at()
         engine.step(3, seconds=1.3)

@@ -81,7 +81,7 @@ def test_start_after_a_crash_keeps_whole_checkpoints_and_reclaims_the_rest(start
     assert {file.name for file in image.glob("pages/*.data")} == whole
     assert list(image.glob("pages/unfinished/*")) == []
     assert len(manifests(image)) == 2
-    assert len(engine.directory.wanted_ids()) == len(whole)
+    assert len(engine.directory.tree.wanted_ids()) == len(whole)
     assert engine.cached(engine.turn(prompt)) == 73
 
 

@@ -143,7 +143,7 @@ def test_save_does_not_grow_late_while_the_engine_takes_no_steps(start):
 def test_turn_does_not_wait_long_for_a_slow_save(start):
     engine = start()
     engine.step()
-    engine.gate(engine.transfers().saver.folder, "write")
+    engine.gate(engine.transfers().saver.store, "write")
     first = engine.add(tokens(40))
     engine.run_until(first.is_finished)
     second = engine.add([*first.all_token_ids, 1, 2, 3])
@@ -213,7 +213,7 @@ def test_two_ranks_each_get_their_own_pages(start, store):
 def test_checkpoint_is_not_visible_until_all_ranks_have_stored_it(start, store):
     engine = start(ranks=2)
     engine.step()
-    gate = engine.gate(engine.transfers(1).saver.folder, "write")
+    gate = engine.gate(engine.transfers(1).saver.store, "write")
     engine.add(tokens(70), reply=1)
     engine.step(10)
     assert list(store.glob("pages/*.data"))

@@ -25,7 +25,7 @@ def test_others_decode_while_a_prompt_is_being_hashed(start, monkeypatch):
 
 def test_turn_costs_the_directory_the_same_however_long_its_conversation(start, store):
     engine = start(blocks=80, max_model_len=1024)
-    db, rows, sizes = engine.directory._db, [], []
+    db, rows, sizes = engine.directory.tree._db, [], []
     for num_blocks in (20, 60):
         prompt = engine.stored_turn(tokens(num_blocks * BLOCK + 2, seed=num_blocks))
         changes, num_manifests = db.total_changes, len(manifests(store))

@@ -9,7 +9,7 @@ import pytest
 
 from kvresume.bridge import lookups, saves
 from kvresume.bridge.messages import Load
-from kvresume.connectors.lmcache import folder
+from kvresume.connectors.lmcache import objects
 from tests.rig.config import BLOCK
 from tests.rig.engine import tokens
 from tests.rig.faults import raises
@@ -59,7 +59,7 @@ def test_damaged_page_falls_back_and_is_rewritten(start, store, log, damage, asy
     assert engine.status["recomputed"]["damaged_page"] == 4 * BLOCK
     engine.clear_gpu()
     assert engine.cached(engine.turn([*request.all_token_ids, 1])) == len(prompt) + 3
-    assert len(list(store.glob("pages/*.data"))) == len(engine.directory.wanted_ids())
+    assert len(list(store.glob("pages/*.data"))) == len(engine.directory.tree.wanted_ids())
 
 
 def test_page_damaged_in_host_memory_is_caught(start, store):
@@ -118,7 +118,7 @@ def test_one_rank_fails_a_load(start, store):
 def test_one_rank_fails_a_save(start, store):
     engine = start(ranks=2)
     engine.step()
-    engine.transfers(1).saver.folder.write = raises(OSError("injected"))
+    engine.transfers(1).saver.store.write = raises(OSError("injected"))
     prompt = engine.stored_turn(tokens(70))
     engine.drain()
     assert (manifests(store), list(store.glob("pages/*.data"))) == ([], [])
@@ -139,8 +139,8 @@ def test_storing_resumes_when_the_folder_takes_writes_again(start, store, log):
 def test_read_that_hangs_ends_in_a_recompute_and_drops_nothing(start, store, monkeypatch):
     engine = start(BUFFER)
     prompt = conversation(engine, 2)
-    monkeypatch.setattr(folder, "TASK_SECONDS", 0.05)
-    adapter = engine.transfers().loader.folder._adapter
+    monkeypatch.setattr(objects, "TASK_SECONDS", 0.05)
+    adapter = engine.transfers().loader.store._adapter
     adapter.query_load_result = lambda task: None
     used_bytes = engine.transfers().host.used_bytes
     request = engine.add(prompt, reply=1)
@@ -176,7 +176,7 @@ def test_failed_read_of_a_whole_file_is_not_mistaken_for_damage(start, store):
     engine = start(BUFFER)
     prompt = conversation(engine, 2)
     listed = manifests(store)
-    adapter = engine.transfers().loader.folder._adapter
+    adapter = engine.transfers().loader.store._adapter
     query, nothing = adapter.query_load_result, SimpleNamespace(test=lambda index: False)
     adapter.query_load_result = lambda task: None if query(task) is None else nothing
     assert engine.cached(engine.turn(prompt)) == 0
@@ -201,8 +201,8 @@ def test_files_evicted_while_a_write_hangs_are_deleted_afterwards(start, store, 
     engine = start({"store_size": "1MiB"})
     for seed in range(6):
         engine.turn(tokens(100, seed))
-    monkeypatch.setattr(folder, "TASK_SECONDS", 0.05)
-    adapter = engine.transfers().saver.folder._adapter
+    monkeypatch.setattr(objects, "TASK_SECONDS", 0.05)
+    adapter = engine.transfers().saver.store._adapter
     adapter.pop_completed_store_tasks = dict
     for seed in range(6, 9):
         engine.turn(tokens(200, seed))
@@ -210,7 +210,7 @@ def test_files_evicted_while_a_write_hangs_are_deleted_afterwards(start, store, 
     del adapter.pop_completed_store_tasks
     engine.turn(tokens(100, seed=9))
     engine.drain()
-    assert len(list(store.glob("pages/*.data"))) == len(engine.directory.wanted_ids())
+    assert len(list(store.glob("pages/*.data"))) == len(engine.directory.tree.wanted_ids())
 
 
 def test_lease_whose_release_failed_is_released_later(start, store):
@@ -239,7 +239,7 @@ def test_stray_files_and_malformed_object_ids_are_harmless(start, store):
 def test_restore_finds_host_memory_behind_a_backlog_of_writes(start):
     engine = start(BUFFER | {"host_memory": "6MiB"}, blocks=900, max_model_len=16384)
     prompt = engine.stored_turn(tokens(200 * BLOCK), reply=1)
-    engine.gate(engine.transfers().saver.folder, "write")
+    engine.gate(engine.transfers().saver.store, "write")
     engine.add(tokens(500 * BLOCK, seed=1), reply=1)
     engine.step()
     request = engine.add(prompt, reply=1)

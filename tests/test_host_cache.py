@@ -77,7 +77,7 @@ def test_waiter_is_prefetched_and_its_restore_reads_nothing(tight):
     request = talk.send()
     engine.step(4)
     engine.settle()
-    engine.transfers().loader.folder.read = None
+    engine.transfers().loader.store.read = None
     make_room()
     engine.drain()
     assert engine.cached(request) == len(talk.prompt) - 2
@@ -109,7 +109,7 @@ def test_late_conversation_does_not_evict_its_own_pages_to_read_its_others(tight
         talk.turn(after_seconds=seconds)
     prefetcher, ticks = engine.transfers().prefetcher, itertools.count(engine.clock.now + 8, 1e-6)
     engine.transfers().host._clock = ticks.__next__
-    assert not all(prefetcher._fetch_batch(prefetcher.folder) for _ in range(50))
+    assert not all(prefetcher._fetch_batch(prefetcher.store) for _ in range(50))
 
 
 def test_nothing_is_prefetched_while_the_gpu_holds_everyone(tight):
@@ -120,7 +120,7 @@ def test_nothing_is_prefetched_while_the_gpu_holds_everyone(tight):
         engine.clock.now += 1
         talk.send()
         engine.drain()
-        folder = engine.transfers().prefetcher.folder
+        folder = engine.transfers().prefetcher.store
         folder.read = lambda items: reads.append(items) or [False] * len(items)
     assert engine.status["tokens"]["gpu"] > 0
     assert reads == []
@@ -165,7 +165,7 @@ class TestCost:
         return talk
 
     def slow_down(self, engine, seconds):
-        folder = engine.transfers().loader.folder
+        folder = engine.transfers().loader.store
 
         def read(items):
             engine.clock.now += seconds * len(items) / 14

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvresume.connectors.lmcache.folder import FolderError
+from kvresume.connectors.lmcache.places import StoreError
 from kvresume.launch import free_port
 from tests.rig import layouts
 from tests.rig.config import BLOCK, write_model
@@ -26,7 +26,7 @@ class TestRanks:
     def test_nothing_is_published_until_every_stage_has_stored_it(self, start, store):
         engine = start(layers=layouts.recurrent, stages=2, blocks=48)
         engine.turn(tokens(5, seed=1), reply=1)
-        gate = engine.gate(engine.transfers(1).saver.folder, "write")
+        gate = engine.gate(engine.transfers(1).saver.store, "write")
         request = engine.add(tokens(2 * BLOCK), reply=1)
         engine.step(20)
         assert request.is_finished()
@@ -38,7 +38,7 @@ class TestRanks:
     def test_stage_that_fails_to_write_spoils_the_checkpoint_for_all(self, start, store):
         engine = start(layers=layouts.recurrent, stages=2, blocks=48)
         engine.step()
-        engine.transfers(1).saver.folder.write = raises(FolderError("injected"))
+        engine.transfers(1).saver.store.write = raises(StoreError("injected"))
         assert engine.resumed_at(engine.turn(engine.stored_turn(tokens(EDGE + 3)))) == 0
         engine.drain()
         assert manifests(store) == list(store.glob("pages/*.data")) == []

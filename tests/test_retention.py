@@ -3,7 +3,7 @@
 import pytest
 
 from kvresume.bridge import conversations
-from kvresume.connectors.directory.eviction import GRACE_SECONDS
+from kvresume.connectors.directory.tree import GRACE_SECONDS
 from tests.rig import layouts
 from tests.rig.config import BLOCK
 from tests.rig.engine import tokens
@@ -148,7 +148,9 @@ def test_conversation_that_was_running_in_a_dead_engine_gives_up_its_room(tight,
     dying.run_until(lambda: request.num_output_tokens > 8)
     other = Talk(survivor, 30, 2)
     assert [other.turn(after_seconds=100) for _ in range(2)][-1] > 0
-    (store / "owners" / dying.directory._owner).unlink()  # as the end of its lock would lead to
+    (
+        store / "owners" / dying.directory.tree._owner
+    ).unlink()  # as the end of its lock would lead to
     assert [other.turn(after_seconds=11) for _ in range(2)][-1] == 0
 
 
@@ -175,7 +177,7 @@ def test_conversations_are_bounded_in_every_tier(tight, monkeypatch):
         engine.turn(tokens(20, seed))
     engine.drain()
     assert engine.status["conversations"] == len(engine.side.conversations.admitted) == 3
-    assert engine.directory._db.execute("SELECT count(*) FROM standings").fetchone() == (3,)
+    assert engine.directory.tree._db.execute("SELECT count(*) FROM standings").fetchone() == (3,)
     assert len(engine.transfers().host._shelves._shelves) == 3
 
 

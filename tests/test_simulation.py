@@ -11,7 +11,7 @@ from kvresume.bridge.line import Line
 from kvresume.bridge.saves import Saves
 from kvresume.bridge.states import Cause
 from kvresume.bridge.warm import WarmSet
-from kvresume.connectors.directory.eviction import Eviction
+from kvresume.connectors.directory.sqlite.eviction import Eviction
 from kvresume.connectors.vllm.gate import Gate
 from kvresume.connectors.vllm.ledger import Ledger
 from kvresume.connectors.vllm.pins import Pins

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kvresume.bridge.messages import DropCopies
-from kvresume.connectors.lmcache.folder import FolderError
+from kvresume.connectors.lmcache.places import StoreError
 from kvresume.connectors.transfers import loader, saver
 from tests.rig import layouts
 from tests.rig.config import BLOCK
@@ -61,7 +61,7 @@ class TestOverlap:
 
     def test_first_batch_is_copied_while_the_second_is_read(self, engine, prompt):
         own = engine.transfers().loader
-        reading = engine.gate(own.folder, "read", after_calls=1)
+        reading = engine.gate(own.store, "read", after_calls=1)
         copying = engine.gate(own._lane, "load")
         start_restore(engine, prompt)
         eventually(lambda: reading.blocked_thread and copying.blocked_thread)
@@ -70,7 +70,7 @@ class TestOverlap:
         self, engine, prompt
     ):
         own, host = engine.transfers().loader, engine.transfers().host
-        idle_bytes, reading = host.used_bytes, engine.gate(own.folder, "read", after_calls=1)
+        idle_bytes, reading = host.used_bytes, engine.gate(own.store, "read", after_calls=1)
         failing = threading.Event()
 
         def fail(*_):
@@ -104,8 +104,8 @@ def test_write_stands_back_for_a_read_but_not_for_ever(
     engine = start({"host_mode": "buffer"})
     prompt, transfers = engine.stored_turn(tokens(40)), engine.transfers()
     monkeypatch.setattr(saver, "WRITE_PATIENCE_SECONDS", patience_seconds)
-    reading = engine.gate(transfers.loader.folder, "read")
-    writing = engine.gate(transfers.saver.folder, "write")
+    reading = engine.gate(transfers.loader.store, "read")
+    writing = engine.gate(transfers.saver.store, "write")
     start_restore(engine, prompt)
     eventually(lambda: reading.blocked_thread)
     engine.add(tokens(40, seed=1), reply=1)
@@ -161,7 +161,7 @@ class TestRanksWithIdenticalPages:
         engine = twins({"host_mode": mode, "host_memory": "32MiB"}, stages=stages)
         prompt = engine.stored_turn(tokens(3 * BLOCK), reply=1)
         block_bytes = sum(map(sum, engine.directory._layout.page_bytes))
-        (charged_bytes,) = engine.directory._db.execute("SELECT bytes FROM totals").fetchone()
+        (charged_bytes,) = engine.directory.tree._db.execute("SELECT bytes FROM totals").fetchone()
         assert self.file_bytes(store) == charged_bytes == engine.status["saved_bytes"]
         assert charged_bytes == 3 * block_bytes // 2
         engine.turn(prompt)
@@ -185,7 +185,7 @@ class TestRanksWithIdenticalPages:
     def test_publish_nothing_if_the_writer_fails(self, twins, store):
         engine = twins()
         engine.step()
-        engine.transfers(0).saver.folder.write = raises(FolderError("injected"))
+        engine.transfers(0).saver.store.write = raises(StoreError("injected"))
         assert engine.cached(engine.turn(engine.stored_turn(tokens(40)))) == 0
         engine.drain()
         assert manifests(store) == []

@@ -346,7 +346,7 @@ def test_same_page_stored_twice_at_once_with_other_bytes(start, store):
     for noise, engine in enumerate(engines):
         engine.model.noise = noise
         engine.step()
-        gates.append(engine.gate(engine.transfers().saver.folder, "write"))
+        gates.append(engine.gate(engine.transfers().saver.store, "write"))
         engine.add(tokens(4 * BLOCK), reply=1)
         engine.step(5)
     for engine, gate in zip(engines, gates, strict=True):

@@ -30,6 +30,7 @@ class SaveOutcome(StrEnum):
     WRITE_FAILED = "write_failed"
     RANKS_DIFFER = "ranks_differ"
     DIRECTORY_ERROR = "directory_error"
+    SET_ASIDE = "set_aside"
     PARENT_GONE = "parent_gone"
     GAVE_WAY = "gave_way"
     CACHE_RESET = "cache_reset"

@@ -103,7 +103,7 @@ class Lookups:
         if restore is None:
             return
         if isinstance(event, Unanswered):
-            self._unanswered(restore, Reason.DIRECTORY_ERROR, now)
+            self._unanswered(restore, Reason.DIRECTORY_ERROR, now, is_news=not event.is_set_aside)
             return
         self.close_question(restore)
         restore.confirmed = restore.has_room
@@ -182,14 +182,17 @@ class Lookups:
         self._askers[restore.question.ticket] = restore
         return restore.question.ticket
 
-    def _unanswered(self, restore: Restore, reason: Reason, now: float) -> None:
+    def _unanswered(
+        self, restore: Restore, reason: Reason, now: float, *, is_news: bool = True
+    ) -> None:
         if restore.state is State.LOOKING_UP:
             self.release(restore)
             restore.miss(reason, restore.max_tokens)
             restore.move(State.ANSWERED)
             self._changed()
-            text = f"request {restore.request_id!r} got no answer from the directory: {reason}"
-            self._outbox.log.append(LogLine(logging.WARNING, text))
+            if is_news:
+                text = f"request {restore.request_id!r} got no answer from the directory: {reason}"
+                self._outbox.log.append(LogLine(logging.WARNING, text))
         else:
             # Silence isn't loss. The selection stands, and its checksums still guard the copy.
             self.close_question(restore)

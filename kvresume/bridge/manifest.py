@@ -7,6 +7,7 @@ import struct
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import msgspec
 
@@ -14,6 +15,11 @@ from kvresume.bridge.layout import Group, Layout
 
 FORMAT_VERSION = 1
 MANIFEST_ID_BYTES = 16
+MAX_MANIFEST_BYTES = 96 * 2**20
+MAX_MANIFEST_PAGES = 2**20
+"""Over all its ranks. With their keys, that many fit in ``MAX_MANIFEST_BYTES``."""
+_MAX_PACKED_BYTES = 2**21
+"""What an object may hold besides one page."""
 _MAGIC = b"KVRM"
 _HEADER = struct.Struct(">4sHI")  # magic, format version, CRC-32 of the body
 _OBJECT_ID = struct.Struct(f">{MANIFEST_ID_BYTES}sHI")  # manifest id, rank, serial
@@ -34,12 +40,17 @@ def object_writer(identifier: bytes) -> tuple[bytes, int]:
     return manifest_id, int.from_bytes(rest[:2])
 
 
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_ObjectId = Annotated[bytes, msgspec.Meta(min_length=_OBJECT_ID.size, max_length=_OBJECT_ID.size)]
+_FEW_ENOUGH = msgspec.Meta(max_length=MAX_MANIFEST_PAGES)
+
+
 class Page(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A range of a stored object."""
 
-    object_id: bytes
+    object_id: _ObjectId
     object_bytes: int
-    offset: int
+    offset: _Count
     length: int
     checksum: int
 
@@ -48,8 +59,8 @@ class GroupPages(msgspec.Struct, frozen=True):
     """The consecutive blocks of one cache group that a manifest adds to its parent."""
 
     first_block: int
-    keys: tuple[bytes, ...]
-    ranks: tuple[tuple[Page, ...], ...]
+    keys: Annotated[tuple[bytes, ...], _FEW_ENOUGH]
+    ranks: Annotated[tuple[Annotated[tuple[Page, ...], _FEW_ENOUGH], ...], _FEW_ENOUGH]
     """A rank that has none of the group's layers has no pages."""
 
     def pages_of(self, blocks: range) -> list[tuple[Page, ...]]:
@@ -68,7 +79,7 @@ class Manifest(msgspec.Struct, frozen=True):
     model: str
     salt: bytes | None
     conversation: str
-    groups: tuple[GroupPages, ...]
+    groups: Annotated[tuple[GroupPages, ...], _FEW_ENOUGH]
 
 
 _DECODER = msgspec.msgpack.Decoder(Manifest)
@@ -80,13 +91,18 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def decode_manifest(encoded: bytes) -> Manifest:
+    if not 0 < len(encoded) <= MAX_MANIFEST_BYTES:
+        raise ManifestError("it is missing, or past the limit on size")
     body = encoded[_HEADER.size :]
     if encoded[: _HEADER.size] != _HEADER.pack(_MAGIC, FORMAT_VERSION, zlib.crc32(body)):
         raise ManifestError("its header or checksum is wrong")
     try:
-        return _DECODER.decode(body)
-    except msgspec.DecodeError as error:
+        manifest = _DECODER.decode(body)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ManifestError(str(error)) from error
+    if sum(len(pages) for group in manifest.groups for pages in group.ranks) > MAX_MANIFEST_PAGES:
+        raise ManifestError(f"it has more than {MAX_MANIFEST_PAGES} pages")
+    return manifest
 
 
 def check_manifest(manifest: Manifest, end_tokens: int, key: bytes, layout: Layout) -> None:
@@ -106,6 +122,12 @@ def check_manifest(manifest: Manifest, end_tokens: int, key: bytes, layout: Layo
             or [len(pages) for pages in stored.ranks] != expected
         ):
             raise ManifestError("it has too few or too many pages")
+        for sizes, pages in zip(layout.page_bytes, stored.ranks, strict=True):
+            size, limit = sizes[index], max(sizes) + _MAX_PACKED_BYTES
+            if not all(
+                p.length == size and p.offset + size <= p.object_bytes <= limit for p in pages
+            ):
+                raise ManifestError("a page has the wrong size")
         if group.is_state:
             used = int(end_tokens == manifest.num_tokens)
         else:

@@ -154,6 +154,7 @@ class Unanswered:
     """The directory failed. That says nothing about what it holds."""
 
     ticket: int
+    is_set_aside: bool = False
 
 
 @dataclass(frozen=True)
@@ -192,10 +193,9 @@ DirectoryEvent = Answered | Revalidated | Unanswered | Planned | SaveEnded | Evi
 
 
 @dataclass(frozen=True)
-class UseFolder:
-    """Sent first, once the folder is known to be usable. Without it there is only host memory."""
+class UseStore:
+    """Sent first. Without it there is only host memory. vLLM may log jobs, so it has no address."""
 
-    path: str
     owner: str
 
 
@@ -255,13 +255,13 @@ class Delete:
 
 @dataclass(frozen=True)
 class DropCopies:
-    """What some rank has of these in host memory is not what their files hold."""
+    """What some rank has of these in host memory is not what the store holds."""
 
     object_ids: list[bytes]
 
 
 WorkerJob = (
-    Expect | Forget | Keep | UseFolder | Capture | Store | CancelStore | Load | Delete | DropCopies
+    Expect | Forget | Keep | UseStore | Capture | Store | CancelStore | Load | Delete | DropCopies
 )
 
 # From each worker. A Store gets a Copied and then a Stored, and a Load a Loaded, however they end.
@@ -291,6 +291,7 @@ class Stored(_ManyPages):
     rank: int
     pages: list[list[Page]] | None
     """By group. None if the rank failed, in which case it has removed its objects."""
+    is_set_aside: bool = False
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ _ROUTINE = {
     SaveOutcome.OUTRANKED,
     SaveOutcome.UNCACHEABLE,
     SaveOutcome.CACHE_RESET,
+    SaveOutcome.SET_ASIDE,  # the tier has said so
 }
 
 
@@ -186,10 +187,13 @@ class Saves:
         save = self._saves[report.save_id]
         save.stored[report.rank] = report.pages
         if self._with_workers(save):
+            if report.is_set_aside:
+                self._abandon(save, SaveOutcome.SET_ASIDE, now)
             return
         pages = [pages for _, pages in sorted(save.stored.items()) if pages is not None]
         if save.abandoned or len(pages) < self._layout.num_ranks:
-            self._abandon(save, save.abandoned or SaveOutcome.WRITE_FAILED, now)
+            failure = SaveOutcome.SET_ASIDE if report.is_set_aside else SaveOutcome.WRITE_FAILED
+            self._abandon(save, save.abandoned or failure, now)
         else:
             self._publish(save, pages, now)
 

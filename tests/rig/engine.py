@@ -199,7 +199,7 @@ class Engine(Core):
             async def has_call():
                 for _ in range(8):
                     await asyncio.sleep(0)
-                return self.side.service._turn.locked()
+                return self.side.service.calls.is_busy
 
             busy = self.connector._side_loop.run(has_call(), 10)
             if busy and self.side.service.thread._thread not in held:

@@ -14,7 +14,9 @@ def check_side_is_empty(engine):
     service, directory = side.service, side.service._directory
     assert not any((service._questions, service._leased, service._saves, service._tasks))
     query = "SELECT 1 FROM leases WHERE owner = ?1 UNION SELECT 1 FROM standings WHERE "
-    rows = directory._db.execute(query + "(owner, until) = (?1, ?2)", (directory._owner, math.inf))
+    rows = directory.tree._db.execute(
+        query + "(owner, until) = (?1, ?2)", (directory.tree._owner, math.inf)
+    )
     assert not rows.fetchall()
     assert not directory._writing
     check_directory(directory)
@@ -33,4 +35,4 @@ def check_directory(directory):
             WHERE b.num_tokens > kept_tokens""",
         "PRAGMA foreign_key_check",
     ]
-    assert [query for query in faults if directory._db.execute(query).fetchone()] == []
+    assert [query for query in faults if directory.tree._db.execute(query).fetchone()] == []

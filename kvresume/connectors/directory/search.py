@@ -1,39 +1,34 @@
-"""Finds the directory's rows that a prompt starts with. Call it inside a transaction."""
+"""Finds the checkpoints that a prompt starts with."""
 
-import bisect
-import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kvresume.bridge.keys import Prefixes
 from kvresume.bridge.layout import Layout
+from kvresume.connectors.directory.tree import End, Head, Tree
 
-_ANCHORS_PER_QUERY = 500
+_PROBES_PER_CALL = 128
+_ANCHORS_PER_CALL = 500
 
 
 @dataclass(frozen=True)
 class Match:
-    """A row, and how many tokens the prompt has in common with it."""
+    """A checkpoint, and how many tokens the prompt has in common with it."""
 
-    number: int
+    head: Head
     num_tokens: int
 
 
 class Search:
-    def __init__(
-        self, db: sqlite3.Connection, layout: Layout, prefixes: Prefixes, limit_tokens: int
-    ) -> None:
-        self._db = db
+    def __init__(self, tree: Tree, layout: Layout, prefixes: Prefixes, limit_tokens: int) -> None:
+        self._tree = tree
         self._layout = layout
         self._prefixes = prefixes
         self._limit_tokens = limit_tokens
-        self._step = step = layout.boundary_tokens
-        # Whoever stores a boundary has all the earlier ones, so they can be bisected.
-        self.shared_tokens = step * bisect.bisect_left(
-            range(step, limit_tokens + 1, step), True, key=lambda end: not self._at_boundary(end)
-        )
+        self._step = layout.boundary_tokens
+        self.boundary = self._last_boundary()
+        self.shared_tokens = self.boundary.num_tokens if self.boundary else 0
         """The prompt's last boundary that is stored."""
-        self.boundary = self._at_boundary(self.shared_tokens)
 
     def past_boundary(self) -> Iterator[Match]:
         """The checkpoints that end from the last stored boundary on, longest first."""
@@ -46,31 +41,30 @@ class Search:
             yield self.boundary
         if not self._layout.resumes_anywhere:
             anchors = range(0, self.shared_tokens, self._step)
-            for start in reversed(range(0, len(anchors), _ANCHORS_PER_QUERY)):
-                yield from self._ending_after(anchors[start : start + _ANCHORS_PER_QUERY])
+            for start in reversed(range(0, len(anchors), _ANCHORS_PER_CALL)):
+                yield from self._ending_after(anchors[start : start + _ANCHORS_PER_CALL])
 
-    def _at_boundary(self, num_tokens: int) -> Match | None:
-        query = "SELECT checkpoint FROM boundaries WHERE key = ?"
-        row = self._db.execute(query, (self._prefixes.key(num_tokens),)).fetchone()
-        return Match(row[0], num_tokens) if row else None
+    def _last_boundary(self) -> Match | None:
+        """Whoever stores a boundary has all the earlier ones, so each call narrows the range."""
+        found, unknown = None, range(self._step, self._limit_tokens + 1, self._step)
+        while unknown:
+            stride = -(-len(unknown) // _PROBES_PER_CALL)
+            probes = unknown[stride - 1 :: stride]
+            count, head = self._tree.last_stored(list(self._prefixes.keys(probes)))
+            if head:
+                found = Match(head, probes[count - 1])
+            unknown = unknown[count * stride :][: stride - 1]
+        return found
 
     def _ending_after(self, anchors: range) -> Iterator[Match]:
         anchor_keys = dict(zip(anchors, self._prefixes.keys(anchors), strict=True))
         last_tokens = min(anchors[-1] + self._step - 1, self._limit_tokens)
+        listed = self._tree.ends(list(anchor_keys.values()), last_tokens)
+        counts = [count for count in listed if count - count % self._step in anchor_keys]
         ends = [
-            end
-            for (end,) in self._db.execute(
-                f"""SELECT DISTINCT num_tokens FROM checkpoints
-                WHERE anchor IN ({",".join("?" * len(anchors))})
-                AND num_tokens BETWEEN ? AND ? AND writer IS NULL ORDER BY 1""",
-                (*anchor_keys.values(), anchors[0], last_tokens),
-            )
+            End(anchor_keys[count - count % self._step], count, key)
+            for count, key in zip(counts, self._prefixes.keys(counts), strict=True)
         ]
-        for end, key in reversed(list(zip(ends, self._prefixes.keys(ends), strict=True))):
-            row = self._db.execute(
-                """SELECT number FROM checkpoints WHERE anchor = ? AND num_tokens = ? AND key = ?
-                AND writer IS NULL AND kept_tokens = num_tokens AND has_state = ?""",
-                (anchor_keys[end - end % self._step], end, key, self._layout.has_state),
-            ).fetchone()
-            if row:
-                yield Match(row[0], end)
+        if ends:
+            for head in self._tree.ending_at(ends[::-1], has_state=self._layout.has_state):
+                yield Match(head, head.num_tokens)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from kvresume.bridge.accounting import SaveOutcome
 from kvresume.bridge.keys import Prefixes, Prompt
@@ -32,12 +32,11 @@ from kvresume.bridge.messages import (
     SaveEnded,
     Unanswered,
 )
-from kvresume.connectors.directory.sqlite import Overlap, Plan, SqliteDirectory
-from kvresume.connectors.directory.store import retry_when_busy
+from kvresume.connectors.directory.calls import Calls
+from kvresume.connectors.directory.directory import Directory, Overlap, Plan
 from kvresume.connectors.log import logger
 from kvresume.connectors.thread import JobThread
 
-T = TypeVar("T")
 WARNING_SECONDS = 30.0
 
 
@@ -48,11 +47,11 @@ class _Save:
 
 
 class DirectoryService:
-    """Hashing and SQLite block, so they run on one thread, a call at a time and in order."""
+    """Hashing and the directory's calls block, so they run on its thread."""
 
     def __init__(
         self,
-        directory: SqliteDirectory,
+        directory: Directory,
         prefixes_of: Callable[[Prompt], Prefixes | None],
         loop: asyncio.AbstractEventLoop,
         thread: JobThread,
@@ -69,7 +68,7 @@ class DirectoryService:
         self._loop = loop
         self._reply = reply
         self.thread = thread
-        self._turn = asyncio.Lock()
+        self.calls = Calls(directory, loop, thread)
         self._tasks: set[asyncio.Task[None]] = set()
         self._questions: dict[int, asyncio.Task[None]] = {}  # by holder
         self._leased: set[int] = set()
@@ -82,13 +81,15 @@ class DirectoryService:
         """May be called from any thread. It doesn't block."""
         self._loop.call_soon_threadsafe(self._start, commands)
 
-    async def close(self, timeout_seconds: float) -> bool:
-        """Returns False if a call is stuck, in which case the directory must be left open."""
+    async def close(self, timeout_seconds: float) -> None:
+        """If a call is stuck, the directory is left open."""
+        self.calls.close()
         for task in [*self._questions.values(), *(save.task for save in self._saves.values())]:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=timeout_seconds)
-        return self.thread.close(timeout_seconds)
+        self.thread.submit(self._directory.close)
+        self.thread.close(timeout_seconds)
 
     def _start(self, commands: Sequence[DirectoryCommand]) -> None:
         for command in commands:
@@ -100,14 +101,14 @@ class DirectoryService:
                     self._cancel_question(holder)
                     if holder in self._leased:
                         self._leased.remove(holder)
-                        self._spawn(self._call(self._directory.release, holder))
+                        self._spawn(self.calls.tell(self._directory.release, holder))
                 case Expect() | Forget():
-                    self._directory.claims.note(command)
+                    self._directory.news.note(command)
                     if not self._is_catching_up:
                         self._is_catching_up = True
-                        self._spawn(self._call(self._catch_up))
+                        self._spawn(self.calls.tell(self._catch_up))
                 case Drop(manifest_id):
-                    self._spawn(self._call(self._directory.drop, manifest_id))
+                    self._spawn(self.calls.tell(self._directory.drop, manifest_id))
                 case PlanSave(save_id):
                     pages = self._loop.create_future()
                     task = self._spawn(self._save(command, pages))
@@ -120,7 +121,7 @@ class DirectoryService:
 
     def _catch_up(self) -> None:
         self._is_catching_up = False
-        self._directory.claims.catch_up()
+        self._directory.catch_up()
 
     def _forget_save(self, save_id: int, _: object) -> None:
         self._saves.pop(save_id, None)
@@ -132,13 +133,13 @@ class DirectoryService:
     async def _answer(self, question: Lookup | Revalidate) -> None:
         try:
             if isinstance(question, Revalidate):
-                listed = await self._call(self._directory.is_listed, question.manifest_id)
+                listed = await self.calls.ask(self._directory.is_listed, question.manifest_id)
                 self._reply(Revalidated(question.ticket, listed))
                 return
             checkpoint, shared_tokens = None, 0
-            if prefixes := await self._call(self._prefixes_of, question.prompt):
+            if prefixes := await self._prefixes(question.prompt):
                 self._leased.add(question.holder)
-                checkpoint, shared_tokens = await self._call(
+                checkpoint, shared_tokens = await self.calls.ask(
                     self._directory.lookup,
                     question.holder,
                     prefixes,
@@ -151,14 +152,14 @@ class DirectoryService:
                 self._reply(Keep(question.claim.conversation, sizes))
             self._reply(Answered(question.ticket, checkpoint, shared_tokens))
         except Exception:
-            self._reply(Unanswered(question.ticket))
+            self._reply(Unanswered(question.ticket, self._is_set_aside))
             raise
 
     async def _save(self, command: PlanSave, pages: asyncio.Future[list[list[list[Page]]]]) -> None:
         manifest_id = os.urandom(MANIFEST_ID_BYTES)
-        outcome, plan = SaveOutcome.DIRECTORY_ERROR, None
+        outcome, prefixes, plan = SaveOutcome.DIRECTORY_ERROR, None, None
         try:
-            prefixes = await self._call(self._prefixes_of, command.prompt)
+            prefixes = await self._prefixes(command.prompt)
             if prefixes is None:
                 outcome = SaveOutcome.UNCACHEABLE
                 return
@@ -168,16 +169,18 @@ class DirectoryService:
                 return
             plan = answer
             self._writers[plan.first_key] = asyncio.Event()
-            is_whole = plan.num_tokens == prefixes.num_tokens
+            is_whole = plan.entry.end.num_tokens == prefixes.num_tokens
             self._reply(Planned(command.save_id, manifest_id, plan.blocks, is_whole))
-            published = await self._call(self._directory.publish, plan, prefixes, await pages)
+            published = await self.calls.ask(self._directory.publish, plan, prefixes, await pages)
             outcome = SaveOutcome.PUBLISHED if published else SaveOutcome.PARENT_GONE
         finally:
             # A cancelled call may have planned it without our seeing that.
-            if outcome in (SaveOutcome.DIRECTORY_ERROR, SaveOutcome.PARENT_GONE):
-                self._spawn(self._call(self._directory.abandon, manifest_id))
+            if prefixes and outcome in (SaveOutcome.DIRECTORY_ERROR, SaveOutcome.PARENT_GONE):
+                self._spawn(self.calls.tell(self._directory.abandon, manifest_id))
             if plan:
                 self._writers.pop(plan.first_key).set()
+            if outcome is SaveOutcome.DIRECTORY_ERROR and self._is_set_aside:
+                outcome = SaveOutcome.SET_ASIDE
             self._reply(SaveEnded(command.save_id, outcome))
 
     async def _plan(
@@ -185,31 +188,19 @@ class DirectoryService:
     ) -> Plan | SaveOutcome:
         """Waits out any save of the same pages, so as to extend it instead of repeating it."""
         while True:
-            plan = await self._call(self._directory.plan, manifest_id, prefixes, save)
+            plan = await self.calls.ask(self._directory.plan, manifest_id, prefixes, save)
             if not isinstance(plan, Overlap):
                 return plan
             if writer := self._writers.get(plan.first_key):
                 await writer.wait()
 
-    async def _call(self, function: Callable[..., T], *arguments: Any) -> T:
-        # Calls queue at the lock, where cancelling one frees its prompt even if SQLite is stuck.
-        await self._turn.acquire()
-        result: asyncio.Future[T] = self._loop.create_future()
+    async def _prefixes(self, prompt: Prompt) -> Prefixes | None:
+        self._directory.health.require()
+        return await self.calls.run(self._prefixes_of, prompt)
 
-        def finish(deliver: Callable[[], None]) -> None:
-            self._turn.release()
-            if not result.cancelled():
-                deliver()
-
-        def run() -> None:
-            try:
-                deliver = partial(result.set_result, retry_when_busy(function)(*arguments))
-            except Exception as error:
-                deliver = partial(result.set_exception, error)
-            self._loop.call_soon_threadsafe(finish, deliver)
-
-        self.thread.submit(run)
-        return await result
+    @property
+    def _is_set_aside(self) -> bool:
+        return self._directory.health.cause is not None
 
     def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self._loop.create_task(coroutine)
@@ -220,6 +211,7 @@ class DirectoryService:
     def _finished(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
         error = None if task.cancelled() else task.exception()
-        if error and time.monotonic() - self._warned_at >= WARNING_SECONDS:
+        is_due = time.monotonic() - self._warned_at >= WARNING_SECONDS
+        if error and is_due and not self._is_set_aside:
             self._warned_at = time.monotonic()
             logger.warning("the directory failed: %s: %s", type(error).__name__, error)

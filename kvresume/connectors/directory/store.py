@@ -1,112 +1,114 @@
-"""Opens a store: its folders, its directory, and the clean-up after earlier runs."""
+"""Opens the store that the settings name."""
 
 import sqlite3
+import uuid
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
-import tenacity
+import platformdirs
 
 from kvresume.bridge.layout import Layout
-from kvresume.bridge.messages import UseFolder
-from kvresume.connectors.directory.owners import Owner
-from kvresume.connectors.directory.schema import connect
-from kvresume.connectors.directory.sqlite import SqliteDirectory
+from kvresume.connectors.directory.directory import Directory
+from kvresume.connectors.directory.redis.tree import RedisTree
+from kvresume.connectors.directory.sizes import Sizes
+from kvresume.connectors.directory.sqlite.eviction import Eviction
+from kvresume.connectors.directory.sqlite.folder import FolderTree, room_bytes
+from kvresume.connectors.directory.sqlite.schema import FormatError, connect
+from kvresume.connectors.directory.sqlite.tree import SqliteTree
+from kvresume.connectors.directory.tree import Tree
+from kvresume.connectors.health import cause_of
 from kvresume.connectors.lmcache.alignment import aligned
-from kvresume.connectors.lmcache.folder import sweep
+from kvresume.connectors.log import logger
+from kvresume.settings import Settings
 
-MAX_JOURNAL_BYTES = 16 * 2**20
-JOURNAL_SLACK_BYTES = 128 * 2**10
-"""For the journal's index, and for the transaction that takes the journal over its limit."""
 Clock = Callable[[], float]
 Evicted = Callable[[list[bytes]], None]
+_LASTING = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
-def _is_busy(error: BaseException) -> bool:
-    return (
-        isinstance(error, sqlite3.OperationalError)
-        and error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
-    )
-
-
-retry_when_busy = tenacity.retry(
-    retry=tenacity.retry_if_exception(_is_busy),
-    stop=tenacity.stop_after_attempt(3),
-    wait=tenacity.wait_random_exponential(multiplier=0.05, max=0.5),
-    reraise=True,
-)
-"""Another engine may be holding the directory's write lock."""
-
-
-@dataclass
+@dataclass(frozen=True)
 class OpenStore:
-    directory: SqliteDirectory
+    kind: Literal["memory", "folder", "redis"]
+    directory: Directory
     capacity_bytes: int
-    folder: Path | None = None
-    use_folder: UseFolder | None = None
-    resources: ExitStack = field(default_factory=ExitStack)
+    owner: str
+    digests: Path | None = None
+    """Where to remember the digests of weights. None if nothing outlives the process."""
 
 
-@retry_when_busy
-def open_folder(
-    folder: Path, capacity_bytes: int, layout: Layout, model: str, clock: Clock, evicted: Evicted
+def open_store(
+    settings: Settings, rank_bytes: int, layout: Layout, model: str, clock: Clock, evicted: Evicted
 ) -> OpenStore:
-    file, pages, owners = folder / "directory.sqlite", folder / "pages", folder / "owners"
-    journal_bytes = min(capacity_bytes // 16, MAX_JOURNAL_BYTES)
-    with ExitStack() as resources:
-        if not file.exists():
-            file.touch(mode=0o600)  # SQLite gives its journal files the same mode
-        db = connect(file, journal_bytes)
-        resources.callback(db.close)
-        for private in (pages, owners):
-            private.mkdir(mode=0o700, exist_ok=True)
-        owner = Owner(owners)
-        resources.callback(owner.close)
-        directory = SqliteDirectory(
-            db,
-            layout,
-            model=model,
-            owner=owner.name,
-            is_alive=owner.is_alive,
-            capacity_bytes=capacity_bytes - journal_bytes - JOURNAL_SLACK_BYTES,
-            page_costs=layout.page_bytes,
-            in_memory=False,
-            clock=clock,
-            evicted=evicted,
+    """A store that is down opens set aside. One that is corrupt or newer gives way to memory."""
+    owner, capacity_bytes = uuid.uuid4().hex, int(settings.store_size)
+    step_tokens = layout.boundary_tokens * layout.resumes_anywhere
+    new_directory = partial(
+        Directory, model=model, lifetime_seconds=settings.store_lifetime, evicted=evicted
+    )
+    sizes = Sizes(layout, layout.page_bytes)
+    if address := settings.address:
+        tree = RedisTree(address, owner, capacity_bytes, step_tokens, clock, may_create=True)
+        directory = new_directory(
+            lambda: tree, sizes, capacity_bytes=capacity_bytes, in_memory=False
         )
-        resources.callback(directory.close)
-        directory.recover()
-        sweep(pages, directory.wanted_ids, owner.is_alive)
-        use_folder = UseFolder(str(pages), owner.name)
-        return OpenStore(directory, capacity_bytes, folder, use_folder, resources.pop_all())
+        _try_out(directory)
+        digests = platformdirs.user_cache_path("kvresume") / "digests"
+        return OpenStore("redis", directory, capacity_bytes, owner, digests)
+    if folder := settings.folder:
+        open_tree = partial(_recovered, folder, owner, capacity_bytes, step_tokens, clock)
+        room = room_bytes(capacity_bytes)
+        directory = new_directory(open_tree, sizes, capacity_bytes=room, in_memory=False)
+        if not (error := _try_out(directory)):
+            return OpenStore("folder", directory, capacity_bytes, owner, folder / "digests")
+        logger.warning(
+            "using host memory only: the store in %s can't be used (%s). It is left as it is; "
+            "move it away or set store to another folder",
+            folder,
+            error,
+        )
+    # Pages stay in host memory until the directory evicts them.
+    capacity_bytes, db = rank_bytes * layout.num_ranks, connect(None, 0)
+    eviction = Eviction(db, step_tokens, capacity_bytes, count_own_size=False)
+    in_memory = SqliteTree(db, eviction, owner, clock)
+    directory = new_directory(
+        lambda: in_memory, _memory_sizes(layout), capacity_bytes=capacity_bytes, in_memory=True
+    )
+    return OpenStore("memory", directory, capacity_bytes, owner)
 
 
-def open_memory(
-    rank_bytes: int, layout: Layout, model: str, clock: Clock, evicted: Evicted
-) -> OpenStore:
-    """Pages stay in host memory until the directory evicts them.
+def _try_out(directory: Directory) -> Exception | None:
+    """Returns an error that no waiting will cure."""
+    try:
+        directory.probe()
+    except (sqlite3.Error, OSError) as error:
+        if (
+            isinstance(error, FormatError)
+            or getattr(error, "sqlite_errorcode", 0) & 0xFF in _LASTING
+        ):
+            directory.close()
+            return error
+        directory.health.set_aside(cause_of(error))
+    return None
 
-    Each has an object the size of its rank's largest page, and no rank may run out of those.
-    """
-    capacity_bytes = rank_bytes * layout.num_ranks
+
+def _recovered(folder: Path, owner: str, capacity_bytes: int, step: int, clock: Clock) -> Tree:
+    tree = FolderTree(folder, owner, capacity_bytes, step, clock)
+    try:
+        tree.recover()
+    except BaseException:
+        tree.close()
+        raise
+    return tree
+
+
+def _memory_sizes(layout: Layout) -> Sizes:
+    """Each page has an object the size of its rank's largest, and no rank may run out of those."""
     page_cost = aligned(max(map(max, layout.page_bytes))) * layout.num_ranks
     page_costs = [[0] * len(layout.groups) for _ in layout.page_bytes]
     for index in range(len(layout.groups)):  # one rank's page stands for the whole block
         holders = [rank for rank, sizes in enumerate(layout.page_bytes) if sizes[index]]
         page_costs[holders[0]][index] = page_cost
-    directory = SqliteDirectory(
-        connect(None, 0),
-        layout,
-        model=model,
-        owner="",
-        is_alive=lambda _: True,
-        capacity_bytes=capacity_bytes,
-        page_costs=page_costs,
-        in_memory=True,
-        clock=clock,
-        evicted=evicted,
-    )
-    store = OpenStore(directory, capacity_bytes)
-    store.resources.callback(directory.close)
-    return store
+    return Sizes(layout, page_costs)

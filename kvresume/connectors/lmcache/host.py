@@ -35,7 +35,7 @@ class HostObject:
     """LMCache's ``MemoryObj``."""
     data: torch.Tensor
     holds: int = 1
-    in_folder: bool = False
+    in_store: bool = False
     prefetched: bool = False
     """It was read ahead, and no restore has used it yet."""
 
@@ -58,6 +58,8 @@ class HostMemory:
             (self._l1,) = create_l1_managers([L1ManagerConfig(memory)])
         except RuntimeError as error:
             raise MemoryError(str(error)) from error
+        self.description = self._l1.get_l1_memory_desc()
+        """For adapters that register this memory with a device."""
         self._keep_copies = keep_copies
         self._changed = threading.Condition()
         self._serials = itertools.count()
@@ -129,7 +131,7 @@ class HostMemory:
         """Ends their hold. One that a restore has read meanwhile isn't needed."""
         with self._changed:
             for item in items:
-                if item.in_folder and item.id in self._shelves and item.id not in self._objects:
+                if item.in_store and item.id in self._shelves and item.id not in self._objects:
                     self._shelves.withdraw(item.id)
                     self._objects[item.id] = item
             self.release(items)
@@ -156,9 +158,9 @@ class HostMemory:
                     continue
                 if self._objects.get(item.id) is not item:
                     self._free(item)
-                elif item.in_folder and self._keep_copies:
+                elif item.in_store and self._keep_copies:
                     self._shelves.offer(item.id)
-                elif item.in_folder:
+                elif item.in_store:
                     self.delete([item.id])
             self._changed.notify_all()
 

@@ -35,7 +35,7 @@ class HostBudget:
 
     @property
     def unwritten_bytes(self) -> int:
-        """The most that may wait for a slow folder, so that loads always find room."""
+        """The most that may wait for a slow store, so that loads always find room."""
         return self.object_room_bytes // 2
 
     @property
@@ -45,13 +45,13 @@ class HostBudget:
 
     @property
     def batch_bytes(self) -> int:
-        return max(self._largest_object_bytes, min(MAX_BATCH_BYTES, self.object_room_bytes // 4))
+        return max(self.largest_object_bytes, min(MAX_BATCH_BYTES, self.object_room_bytes // 4))
 
     @property
     def minimum_bytes(self) -> int:
         """Four objects, besides the slots: two being written, one being read, one to spare."""
-        return 5 * self._largest_object_bytes + self.slot_bytes
+        return 5 * self.largest_object_bytes + self.slot_bytes
 
     @property
-    def _largest_object_bytes(self) -> int:
+    def largest_object_bytes(self) -> int:
         return max(aligned(pages_per_object(size) * size) for size in self.page_bytes)

@@ -1,4 +1,4 @@
-"""Restores: folder -> host memory -> checksum -> reserved blocks, each on its own thread."""
+"""Restores: store -> host memory -> checksum -> reserved blocks, each on its own thread."""
 
 import itertools
 from collections import deque
@@ -12,8 +12,9 @@ import xxhash
 
 from kvresume.bridge.manifest import Page
 from kvresume.bridge.messages import Load, Loaded, Segment
-from kvresume.connectors.lmcache.folder import TASK_SECONDS, FolderError, PageFolder
 from kvresume.connectors.lmcache.host import HostMemory, HostObject
+from kvresume.connectors.lmcache.objects import TASK_SECONDS, ObjectStore
+from kvresume.connectors.lmcache.places import StoreError
 from kvresume.connectors.log import logger
 from kvresume.connectors.pages import Batch, GroupCache, Mark, device_of, open_lane
 from kvresume.connectors.thread import JobThread
@@ -89,7 +90,7 @@ class Loader:
         self._speeds = speeds
         self._report = report
         self._lane = open_lane(device_of(caches), batch_bytes)
-        self.folder: PageFolder | None = None
+        self.store: ObjectStore | None = None
         self.thread = JobThread("load")
         self.reader = JobThread("read")
         self.checkers = [JobThread("check") for _ in range(CHECKERS)]
@@ -112,13 +113,14 @@ class Loader:
             report = Loaded(job.request_id, self._rank, ok=False, declined=True)
         except _DamagedError as error:
             report = Loaded(job.request_id, self._rank, False, damaged_manifest=error.manifest_id)
-        except FolderError as error:
-            logger.warning("request %r could not load its pages: %s", job.request_id, error)
+        except OSError as error:
+            if not (self.store and self.store.health.reads.cause):
+                logger.warning("request %r could not load its pages: %s", job.request_id, error)
         finally:
             self._report(report)
 
     def _forget_copies(self, segments: Sequence[Segment]) -> None:
-        if self.folder:  # a published page is in it
+        if self.store:  # a published page is in it
             self._host.delete({page.object_id for s in segments for page in s.pages[self._rank]})
 
     def _load(self, job: Load, segments: Sequence[Segment], after: Mark) -> Loaded:
@@ -179,12 +181,12 @@ class Loader:
         object_id = entry.page.object_id
         item = batch.held.get(object_id) or self._host.find(object_id)
         if item is None:
-            if self.folder is None:
+            if self.store is None:
                 raise _DamagedError(entry.manifest_id)
             wait_seconds = 2 * TASK_SECONDS if may_wait else 0
             item = self._host.allocate(object_id, entry.page.object_bytes, wait_seconds)
             if item is None and may_wait:
-                raise FolderError("host memory stayed full of unwritten pages")
+                raise StoreError("host memory stayed full of unwritten pages")
             if item is None:
                 return False
             batch.unread.append(item)
@@ -192,16 +194,16 @@ class Loader:
         return True
 
     def _read(self, batch: _Batch, progress: _Progress) -> None:
-        assert self.folder
+        assert self.store
         self._decline_if_slower(progress)
-        self._speeds.read(self.folder, batch.unread)
+        self._speeds.read(self.store, batch.unread)
         progress.read.update(item.id for item in batch.unread)
         progress.unread_bytes -= sum(len(item.data) for item in batch.unread)
 
     def _check(self, batch: _Batch) -> None:
         if batch.read:
             batch.read.result()
-        absent = {item.id for item in batch.unread if not item.in_folder}
+        absent = {item.id for item in batch.unread if not item.in_store}
         for entry in batch.wanted:
             page = entry.page
             data = batch.held[page.object_id].data[page.offset : page.offset + page.length]
@@ -242,5 +244,5 @@ class Loader:
 
     def _release(self, batch: _Batch) -> None:
         wait([stage for stage in (batch.read, batch.checked) if stage])
-        self._host.delete(item.id for item in batch.unread if not item.in_folder)
+        self._host.delete(item.id for item in batch.unread if not item.in_store)
         self._host.release(batch.held.values())

@@ -1,10 +1,10 @@
-"""Reads from the folder into host memory what waiting and expected turns will need."""
+"""Reads from the store into host memory what waiting and expected turns will need."""
 
 import threading
 from contextlib import suppress
 
-from kvresume.connectors.lmcache.folder import FolderError, PageFolder
 from kvresume.connectors.lmcache.host import HostMemory
+from kvresume.connectors.lmcache.objects import ObjectStore
 from kvresume.connectors.thread import JobThread
 from kvresume.connectors.transfers.budget import HostBudget
 from kvresume.connectors.transfers.speeds import Speeds
@@ -25,11 +25,15 @@ class Prefetcher:
         self._loader = loader
         self._is_queued = threading.Lock()
         self._is_closed = False
-        self.folder: PageFolder | None = None
+        self.store: ObjectStore | None = None
         self.thread = JobThread("prefetch", when_idle=self.wake, idle_seconds=RETRY_SECONDS)
 
     def wake(self) -> None:
-        if self.folder and self._is_queued.acquire(blocking=False):
+        if (
+            self.store
+            and not self.store.health.reads.cause
+            and self._is_queued.acquire(blocking=False)
+        ):
             self.thread.submit(self._run)
 
     def stop(self) -> None:
@@ -37,18 +41,18 @@ class Prefetcher:
 
     def _run(self) -> None:
         self._is_queued.release()
-        assert self.folder
+        assert self.store
         # A restore that needs these pages will report the fault.
-        with suppress(FolderError):
-            self.folder.catch_up()
-            while not self._is_closed and self._loader.idle and self._fetch_batch(self.folder):
+        with suppress(OSError):
+            self.store.catch_up()
+            while not self._is_closed and self._loader.idle and self._fetch_batch(self.store):
                 pass
 
-    def _fetch_batch(self, folder: PageFolder) -> bool:
+    def _fetch_batch(self, store: ObjectStore) -> bool:
         items = self._host.allocate_absent(self._budget.batch_bytes, self._budget.prefetch_bytes)
         try:
             if items:
-                self._speeds.read(folder, items)
+                self._speeds.read(store, items)
         finally:
             self._host.adopt(items)
         return bool(items)

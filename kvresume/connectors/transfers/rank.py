@@ -4,7 +4,6 @@ import queue
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 
 from kvresume.bridge.messages import (
     CancelStore,
@@ -16,19 +15,23 @@ from kvresume.bridge.messages import (
     Keep,
     Load,
     Store,
-    UseFolder,
+    UseStore,
     WorkerJob,
     WorkerReport,
 )
-from kvresume.connectors.lmcache.folder import PageFolder
+from kvresume.connectors.health import Health
 from kvresume.connectors.lmcache.host import HostMemory
+from kvresume.connectors.lmcache.objects import ObjectStore, StoreHealth
+from kvresume.connectors.lmcache.places import place_of
 from kvresume.connectors.log import logger
 from kvresume.connectors.pages import GroupCache, device_of, mark_compute_stream
 from kvresume.connectors.transfers.budget import HostBudget
+from kvresume.connectors.transfers.caretaker import Caretaker
 from kvresume.connectors.transfers.loader import Loader
 from kvresume.connectors.transfers.prefetcher import Prefetcher
 from kvresume.connectors.transfers.saver import Saver
 from kvresume.connectors.transfers.speeds import Speeds
+from kvresume.settings import Settings
 
 CLOSE_SECONDS = 3.0
 
@@ -41,15 +44,22 @@ class RankTransfers:
         caches: Mapping[int, GroupCache],
         budget: HostBudget,
         clock: Callable[[], float],
-        *,
-        keep_copies: bool,
+        settings: Settings,
     ) -> None:
         """``caches`` is by group, and leaves out those that the rank has no layers of."""
         self._rank = rank
         self._device = device_of(caches)
         self._reports: queue.SimpleQueue[WorkerReport] = queue.SimpleQueue()
-        self.host = HostMemory(budget.total_bytes, clock, keep_copies=keep_copies)
-        self._keep_copies = keep_copies
+        self._place = place_of(settings)
+        self._address = settings.address
+        self._budget = budget
+        self._keep_copies = settings.host_mode == "cache"
+        self.host = HostMemory(budget.total_bytes, clock, keep_copies=self._keep_copies)
+        self.health = StoreHealth(
+            Health(f"rank {rank}'s reads from the store are"),
+            Health(f"rank {rank}'s writes to the store are"),
+        )
+        self._caretaker: Caretaker | None = None
         speeds = Speeds(budget.batch_bytes, clock)
         self.loader = Loader(rank, caches, self.host, budget.batch_bytes, speeds, self._reports.put)
         self.saver = Saver(
@@ -73,10 +83,8 @@ class RankTransfers:
         after = mark_compute_stream(self._device)
         for job in jobs:
             match job:
-                case UseFolder(path, owner):
-                    folder = partial(PageFolder, Path(path), owner, self._rank, self.host)
-                    self.loader.folder, self.saver.folder = folder(), folder()
-                    self.prefetcher.folder = folder() if self._keep_copies else None
+                case UseStore(owner):
+                    self._use_store(owner)
                 case Expect():
                     with self.host.shelves() as shelves:
                         shelves.expect(job)
@@ -120,7 +128,17 @@ class RankTransfers:
         self.prefetcher.stop()
         deadline = time.monotonic() + CLOSE_SECONDS
         stopped = [thread.close(max(deadline - time.monotonic(), 0)) for thread in self.threads]
-        folders = (self.loader.folder, self.saver.folder, self.prefetcher.folder)
+        if self._caretaker:
+            stopped.append(self._caretaker.close(max(deadline - time.monotonic(), 0)))
+        stores = (self.loader.store, self.saver.store, self.prefetcher.store)
         # Memory that a stuck call may still write is left to the end of the process.
-        if all(stopped) and all(folder.close() for folder in folders if folder):
+        if all(stopped) and all(store.close() for store in stores if store):
             self.host.close()
+
+    def _use_store(self, owner: str) -> None:
+        assert self._place
+        store = partial(ObjectStore, self._place, f"{owner}.{self._rank}", self.host, self.health)
+        self.loader.store, self.saver.store = store(), store()
+        self.prefetcher.store = store() if self._keep_copies else None
+        address = self._address if self._rank == 0 else None
+        self._caretaker = Caretaker(store(), self._budget.largest_object_bytes, address)

@@ -1,4 +1,4 @@
-"""Checkpoints: pinned blocks -> host memory -> folder."""
+"""Checkpoints: pinned blocks -> host memory -> store."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,14 +9,14 @@ import torch
 
 from kvresume.bridge.manifest import Page, object_id, object_writer
 from kvresume.bridge.messages import Capture, Copied, PartlyCopied, Store, Stored
-from kvresume.connectors.lmcache.folder import TASK_SECONDS, PageFolder
 from kvresume.connectors.lmcache.host import HostMemory, HostObject
-from kvresume.connectors.log import logger
+from kvresume.connectors.lmcache.objects import TASK_SECONDS, ObjectStore
 from kvresume.connectors.pages import Batch, GroupCache, Mark, device_of, open_lane
 from kvresume.connectors.thread import JobThread
 from kvresume.connectors.transfers.budget import HostBudget, pages_per_object
 from kvresume.connectors.transfers.loader import checksum
 
+CATCH_UP_SECONDS = 1.0
 WRITE_PATIENCE_SECONDS = 0.25
 """How long a batch stands back for restores' reads. A save that waits for ever holds its blocks."""
 
@@ -40,8 +40,9 @@ class _Progress:
     pages: list[list[Page]]
     object_ids: list[bytes] = field(default_factory=list)
     written_ids: list[bytes] = field(default_factory=list)
-    """Those that may have a file."""
+    """Those that the store may have."""
     failed: bool = False
+    is_set_aside: bool = False
 
 
 class Saver:
@@ -69,10 +70,9 @@ class Saver:
         self._saves: dict[int, _Progress] = {}
         self._unwritten_bytes = 0
         self._written = threading.Condition()
-        self._folder_works = True
-        self.folder: PageFolder | None = None
+        self.store: ObjectStore | None = None
         self.copier = JobThread("save")
-        self.writer = JobThread("write")
+        self.writer = JobThread("write", self._catch_up, CATCH_UP_SECONDS)
 
     def capture(self, job: Capture) -> None:
         slot = self._slots[job.slot]
@@ -81,8 +81,9 @@ class Saver:
         slot.holds = job
 
     def submit(self, job: Store, after: Mark) -> None:
-        self._saves[job.save_id] = _Progress(job, [[] for _ in job.block_ids])
-        self.copier.submit(partial(self._copy, self._saves[job.save_id], after))
+        save = self._saves[job.save_id] = _Progress(job, [[] for _ in job.block_ids])
+        save.failed = save.is_set_aside = bool(self.store and self.store.health.writes.cause)
+        self.copier.submit(partial(self._copy, save, after))
 
     def cancel(self, save_id: int) -> None:
         if save := self._saves.get(save_id):
@@ -95,7 +96,12 @@ class Saver:
     def delete(self, object_ids: Sequence[bytes]) -> None:
         """In line with the saves, so that room is made before the pages that need it arrive."""
         self.copier.submit(partial(self._host.delete, object_ids))
-        self.copier.submit(partial(self.writer.submit, partial(self._delete_own_files, object_ids)))
+        self.copier.submit(partial(self.writer.submit, partial(self._delete_own, object_ids)))
+
+    def _catch_up(self) -> None:
+        """An overdue write holds host memory, and holds up deletes."""
+        if self.store and not self.store.health.writes.cause:
+            self.store.delete([])
 
     def _new_slot(self, index: int) -> _Slot:
         pages = {}
@@ -141,12 +147,12 @@ class Saver:
     def _allocate(self, save: _Progress, group: int, num_pages: int) -> Iterator[_Packed]:
         """Objects for up to one batch of pages. If there is room for none, the save fails."""
         page_bytes, writer = self._caches[group].page_bytes, self._writer_of(save, group)
-        object_pages = pages_per_object(page_bytes) if self.folder else 1
+        object_pages = pages_per_object(page_bytes) if self.store else 1
         batch_bytes = 0
         while num_pages > 0 and not save.failed:
             used_bytes = min(object_pages, num_pages) * page_bytes
             # Equal objects can't fragment memory, which matters when nothing may be evicted.
-            size_bytes = used_bytes if self.folder else max(self._budget.page_bytes)
+            size_bytes = used_bytes if self.store else max(self._budget.page_bytes)
             if batch_bytes + size_bytes > self._budget.batch_bytes:
                 return
             identifier = object_id(save.job.manifest_id, writer, len(save.object_ids))
@@ -198,20 +204,18 @@ class Saver:
                 for o in objects
                 for index, page in enumerate(o.pages)
             ]
-            if self.folder and items and not save.failed:
+            if self.store and items and not save.failed:
                 if self._writer_of(save, group) == self._rank:
                     self._reader.wait_until_idle(WRITE_PATIENCE_SECONDS)
-                    self.folder.catch_up()
                     save.written_ids += [item.id for item in items]
-                    self.folder.write(items)
-                    self._folder_works = True
+                    self.store.write(items)
                 for item in items:  # no restore asks for it until its writer has succeeded
-                    item.in_folder = True
-        except Exception as error:
+                    item.in_store = True
+        except OSError:
+            save.failed = save.is_set_aside = True
+        except Exception:
             save.failed = True
-            if self._folder_works:
-                logger.warning("pages can't be written: %s", error)
-            self._folder_works = False
+            raise
         finally:
             self._host.release(items)
             with self._written:
@@ -224,12 +228,13 @@ class Saver:
         try:
             if failed:
                 self._host.delete(save.object_ids)
-                self._delete_own_files(save.written_ids)
+                self._delete_own(save.written_ids)
         finally:
-            self._report(Stored(save.job.save_id, self._rank, None if failed else save.pages))
+            pages = None if failed else save.pages
+            self._report(Stored(save.job.save_id, self._rank, pages, save.is_set_aside))
 
-    def _delete_own_files(self, object_ids: Sequence[bytes]) -> None:
+    def _delete_own(self, object_ids: Sequence[bytes]) -> None:
         # Another engine may have written them, with more ranks than this one has.
         own = [i for i in object_ids if object_writer(i)[1] % self._num_ranks == self._rank]
-        if self.folder and own:
-            self.folder.delete(own)
+        if self.store and own:
+            self.store.delete(own)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from kvresume.bridge.costs import MIN_DECLINED_SECONDS, CopyCost
-from kvresume.connectors.lmcache.folder import PageFolder
 from kvresume.connectors.lmcache.host import HostObject
+from kvresume.connectors.lmcache.objects import ObjectStore
 
 
 class Speeds:
@@ -14,11 +14,11 @@ class Speeds:
         self.copies = CopyCost(batch_bytes)
         """From host memory into blocks, checksums included."""
 
-    def read(self, folder: PageFolder, items: Sequence[HostObject]) -> None:
-        """Sets ``in_folder`` on those that were filled."""
+    def read(self, store: ObjectStore, items: Sequence[HostObject]) -> None:
+        """Sets ``in_store`` on those that were filled."""
         started_at = self.clock()
-        for item, is_filled in zip(items, folder.read(items), strict=True):
-            item.in_folder = is_filled
+        for item, is_filled in zip(items, store.read(items), strict=True):
+            item.in_store = is_filled
         self._reads.measured(sum(len(item.data) for item in items), started_at, self.clock())
 
     def is_slower(self, read_bytes: int, copy_bytes: int, recompute_seconds: float) -> bool:

@@ -54,10 +54,10 @@ _ENVIRONMENT = (
 
 class Namespace:
     def __init__(
-        self, vllm_config: Any, layout: Layout, page_formats: Sequence[bytes], folder: Path | None
+        self, vllm_config: Any, layout: Layout, page_formats: Sequence[bytes], digests: Path | None
     ) -> None:
-        """With no folder nothing outlives the process, so the weights needn't be read."""
-        weights = Weights(folder / "digests") if folder else None
+        """With no folder for ``digests`` nothing outlives the process, so no weights are read."""
+        weights = Weights(digests) if digests else None
         started_ns = _started_ns(vllm_config)
         self._lasting_key: bytes | None = None
         self._suspended_key: bytes | None = None

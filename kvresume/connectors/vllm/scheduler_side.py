@@ -4,7 +4,6 @@ Nothing here blocks once the engine has started.
 """
 
 import queue
-import sqlite3
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,13 +31,14 @@ from kvresume.bridge.messages import (
     Stored,
     Unpin,
     UnpinFirst,
+    UseStore,
 )
 from kvresume.bridge.restores import Restores
 from kvresume.bridge.saves import Saves
 from kvresume.bridge.waits import Waits
 from kvresume.bridge.warm import WarmSet
 from kvresume.connectors.directory.service import DirectoryService
-from kvresume.connectors.directory.store import OpenStore, open_folder, open_memory
+from kvresume.connectors.directory.store import open_store
 from kvresume.connectors.log import logger
 from kvresume.connectors.loop import SideLoop
 from kvresume.connectors.thread import JobThread
@@ -51,7 +51,7 @@ from kvresume.connectors.vllm.pins import Pins
 from kvresume.connectors.vllm.preemption import unlist_unwritten_on_preemption
 from kvresume.connectors.vllm.prefills import Prefills
 from kvresume.connectors.vllm.prompts import is_cacheable, prompt_of
-from kvresume.connectors.vllm.wire import RankReady, StepReports
+from kvresume.connectors.vllm.wire import RankReady, RankState, StepReports
 from kvresume.settings import Settings
 
 CLOSE_SECONDS = 2.0
@@ -101,15 +101,23 @@ class SchedulerSide:
         self._inbox: queue.SimpleQueue[DirectoryEvent] = queue.SimpleQueue()
         self._requests: dict[str, _Tracked] = {}
         self._stalling = False
-        self._host_used_bytes: dict[int, int] = {}
+        self._ranks: dict[int, RankState] = {}
 
-        self._store = self._open_store()
-        if self._store.use_folder:
-            outbox.workers.append(self._store.use_folder)
+        self._store = open_store(
+            settings,
+            min(rank.budget.object_room_bytes for rank in engine.ranks),
+            engine.layout,
+            str(engine.vllm_config.model_config.served_model_name),
+            clock,
+            lambda object_ids: self._inbox.put(Evicted(object_ids)),
+        )
+        is_lasting = self._store.kind != "memory"
+        if is_lasting:
+            outbox.workers.append(UseStore(self._store.owner))
         formats = [rank.page_format for rank in engine.ranks]
-        self._namespace = Namespace(engine.vllm_config, engine.layout, formats, self._store.folder)
+        self._namespace = Namespace(engine.vllm_config, engine.layout, formats, self._store.digests)
         directory = self._store.directory
-        keeps_copies = bool(self._store.folder) and settings.host_mode == "cache"
+        keeps_copies = is_lasting and settings.host_mode == "cache"
         self.service = DirectoryService(
             directory,
             self._namespace.prefixes_of,
@@ -139,8 +147,8 @@ class SchedulerSide:
             enforce=settings.admission == "on",
         )
         num_slots = min(rank.budget.num_slots for rank in engine.ranks)
-        # Ranks share a folder, but not their host memory.
-        writers = engine.layout.writers if self._store.folder else None
+        # Ranks share a store, but not their host memory.
+        writers = engine.layout.writers if is_lasting else None
         self.saves = Saves(engine.layout, num_slots, writers, outbox, counters)
         self.checkpoints = Checkpoints(
             engine.layout,
@@ -262,7 +270,7 @@ class SchedulerSide:
 
     def worker_reports(self, step: StepReports) -> None:
         now = self._clock()
-        self._host_used_bytes = self._host_used_bytes | step.host_used_bytes
+        self._ranks = self._ranks | step.ranks
         for report in step.reports:
             match report:
                 case PartlyCopied():
@@ -324,7 +332,7 @@ class SchedulerSide:
 
     def status(self) -> dict[str, Any]:
         """Safe to call from another thread."""
-        layout = self._engine.layout
+        layout, ranks = self._engine.layout, self._ranks.values()
         return {
             "waiting": self.restores.waiters(self._clock()),
             "reservations": self.line.enforces,
@@ -342,13 +350,18 @@ class SchedulerSide:
                 "pool_blocks": self._engine.pool.num_gpu_blocks,
             },
             "store": {
-                "kind": "folder" if self._store.folder else "memory",
+                "kind": self._store.kind,
                 "used_bytes": self._store.directory.used_bytes,
                 "capacity_bytes": self._store.capacity_bytes,
+                "set_aside": {
+                    "directory": self._store.directory.health.cause,
+                    "reads": next(filter(None, (rank.reads_cause for rank in ranks)), None),
+                    "writes": next(filter(None, (rank.writes_cause for rank in ranks)), None),
+                },
             },
             "host_memory": {
                 "mode": self._settings.host_mode,
-                "used_bytes": sum(self._host_used_bytes.values()),
+                "used_bytes": sum(rank.host_used_bytes for rank in ranks),
                 "capacity_bytes": int(self._settings.host_memory),
             },
         }
@@ -360,29 +373,7 @@ class SchedulerSide:
         self.pins.unpin_all()
 
     def close(self) -> None:
-        if self._side_loop.run(self.service.close(CLOSE_SECONDS), 3 * CLOSE_SECONDS):
-            self._store.resources.close()
-
-    def _open_store(self) -> OpenStore:
-        def evicted(object_ids: list[bytes]) -> None:
-            self._inbox.put(Evicted(object_ids))
-
-        engine, folder = self._engine, self._settings.folder
-        model = str(engine.vllm_config.model_config.served_model_name)
-        if folder:
-            try:
-                return open_folder(
-                    folder, self._settings.store_size, engine.layout, model, self._clock, evicted
-                )
-            except (sqlite3.Error, OSError) as error:
-                logger.warning(
-                    "using host memory only: the store in %s can't be used (%s). It is left as it "
-                    "is; move it away or set store to another folder",
-                    folder,
-                    error,
-                )
-        room_bytes = min(rank.budget.object_room_bytes for rank in engine.ranks)
-        return open_memory(room_bytes, engine.layout, model, self._clock, evicted)
+        self._side_loop.run(self.service.close(CLOSE_SECONDS), 3 * CLOSE_SECONDS)
 
     def _conversation_of(self, request: Any, prompt: Prompt) -> Conversation:
         hints, num_ignored = parse_hints(getattr(request, "kv_transfer_params", None))

@@ -14,16 +14,21 @@ class StepJobs(KVConnectorMetadata):
     jobs: list[WorkerJob] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class RankState:
+    host_used_bytes: int
+    reads_cause: str | None = None
+    """Why its reads from the store are set aside."""
+    writes_cause: str | None = None
+
+
 @dataclass
 class StepReports(WorkerMetadata):
     reports: list[WorkerReport]
-    host_used_bytes: dict[int, int]
-    """By rank."""
+    ranks: dict[int, RankState]
 
     def aggregate(self, other: "StepReports") -> "StepReports":
-        return StepReports(
-            self.reports + other.reports, self.host_used_bytes | other.host_used_bytes
-        )
+        return StepReports(self.reports + other.reports, self.ranks | other.ranks)
 
 
 @dataclass

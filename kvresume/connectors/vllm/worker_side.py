@@ -14,7 +14,7 @@ from kvresume.connectors.pages import GroupCache, device_of
 from kvresume.connectors.transfers.budget import HostBudget
 from kvresume.connectors.transfers.rank import RankTransfers
 from kvresume.connectors.vllm import compat
-from kvresume.connectors.vllm.wire import RankReady, RankUnable, StepJobs, StepReports
+from kvresume.connectors.vllm.wire import RankReady, RankState, RankUnable, StepJobs, StepReports
 from kvresume.settings import Settings, bad_setting
 
 
@@ -42,6 +42,7 @@ class WorkerSide:
         self._rank: int = parallel.rank
         self._jobs: list[WorkerJob] = []
         self._reports: list[WorkerReport] = []
+        self._told_causes: tuple[str | None, str | None] = None, None
         self.transfers: RankTransfers | None = None
         self.handshake: RankReady | RankUnable
         num_blocks = kv_cache_config.num_blocks
@@ -69,12 +70,7 @@ class WorkerSide:
             raise bad_setting("host_memory", int(settings.host_memory), accepted)
         try:
             self.transfers = RankTransfers(
-                self._rank,
-                parallel.world_size,
-                caches,
-                budget,
-                clock,
-                keep_copies=settings.host_mode == "cache",
+                self._rank, parallel.world_size, caches, budget, clock, settings
             )
         except MemoryError as error:
             accepted = f"an amount that this host can allocate ({error})"
@@ -118,9 +114,16 @@ class WorkerSide:
 
     def take_reports(self) -> StepReports | None:
         reports, self._reports = self._reports, []
-        if not (reports and self.transfers):
+        if self.transfers is None:
             return None
-        return StepReports(reports, {self._rank: self.transfers.host.used_bytes})
+        health = self.transfers.health
+        causes = health.reads.cause, health.writes.cause
+        if not reports and causes == self._told_causes:
+            return None
+        self._told_causes = causes
+        return StepReports(
+            reports, {self._rank: RankState(self.transfers.host.used_bytes, *causes)}
+        )
 
     def close(self) -> None:
         if self.transfers:

@@ -1,13 +1,12 @@
 """Tells the running engines of a store from dead ones, by locks that end with their process."""
 
 import fcntl
-import uuid
 from pathlib import Path
 
 
 class Owner:
-    def __init__(self, folder: Path) -> None:
-        self.name = uuid.uuid4().hex
+    def __init__(self, folder: Path, name: str) -> None:
+        self.name = name
         self._folder = folder
         # Locked before it has its name, so that nobody can take it for a dead engine's.
         unnamed = folder / f".{self.name}"
@@ -15,15 +14,12 @@ class Owner:
         fcntl.flock(self._file, fcntl.LOCK_EX)
         unnamed.rename(folder / self.name)
 
-    def is_alive(self, name: str) -> bool:
-        # The name comes from the store, so it is compared and never made into a path.
-        return name in self._living()
-
     def close(self) -> None:
         (self._folder / self.name).unlink(missing_ok=True)
         self._file.close()
 
-    def _living(self) -> set[str]:
+    def living(self) -> set[str]:
+        """Names from the store are compared with these, and never made into paths."""
         living = set()
         for path in self._folder.glob("[!.]*"):
             try:

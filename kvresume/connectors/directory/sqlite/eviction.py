@@ -4,12 +4,10 @@ import math
 import sqlite3
 from dataclasses import dataclass
 
-from kvresume.bridge.layout import Layout
-from kvresume.connectors.directory.claims import IS_KEPT, RANK
-from kvresume.connectors.directory.schema import EVICTABLE
+from kvresume.connectors.directory.sqlite.claims import IS_KEPT, RANK
+from kvresume.connectors.directory.sqlite.schema import EVICTABLE
+from kvresume.connectors.directory.tree import GRACE_SECONDS, MAX_EXPIRED
 
-GRACE_SECONDS = 300.0
-"""A superseded checkpoint may serve a fork for this long, so far older ones go before it."""
 _FREE = f"{EVICTABLE} AND NOT EXISTS (SELECT 1 FROM leases WHERE checkpoint = number)"
 
 
@@ -22,10 +20,11 @@ class Moment:
 
 class Eviction:
     def __init__(
-        self, db: sqlite3.Connection, layout: Layout, capacity_bytes: int, *, count_own_size: bool
+        self, db: sqlite3.Connection, step_tokens: int, capacity_bytes: int, *, count_own_size: bool
     ) -> None:
+        """A tail can be cut off at multiples of ``step_tokens``, unless that is 0."""
         self._db = db
-        self._layout = layout
+        self._step_tokens = step_tokens
         self.capacity_bytes = capacity_bytes
         self._count_own_size = count_own_size
 
@@ -44,6 +43,21 @@ class Eviction:
                 return excess_bytes
             object_ids += self._trim(number, excess_bytes)
         return 0
+
+    def retire(self, manifest_id: bytes) -> list[bytes]:
+        query = f"SELECT number FROM checkpoints WHERE id = ? AND {_FREE}"
+        row = self._db.execute(query, (manifest_id,)).fetchone()
+        return self._trim(row[0], math.inf) if row else []
+
+    def expire(self, used_before: float) -> list[bytes]:
+        query = f"""SELECT number FROM checkpoints
+            WHERE is_dead IN (0, 1) AND used_at < ? AND {_FREE} LIMIT 1"""
+        object_ids: list[bytes] = []
+        for _ in range(MAX_EXPIRED):
+            if (row := self._db.execute(query, (used_before,)).fetchone()) is None:
+                break
+            object_ids += self._trim(row[0], math.inf)
+        return object_ids
 
     def remove(self, number: int) -> list[bytes]:
         query = "SELECT CAST(id AS BLOB) FROM objects WHERE checkpoint = ?"
@@ -76,11 +90,11 @@ class Eviction:
         # One running conversation's spare copy is worth no more than another's.
         return row[0] if row and row[1] >= rank != math.inf else None
 
-    def _trim(self, number: int, excess_bytes: int) -> list[bytes]:
+    def _trim(self, number: int, excess_bytes: float) -> list[bytes]:
         """Nothing resumes at its end any more. What its children extend stays."""
         query = "SELECT start_tokens, shared_tokens FROM checkpoints WHERE number = ?"
         start_tokens, kept_tokens = self._db.execute(query, (number,)).fetchone()
-        if self._layout.resumes_anywhere:
+        if self._step_tokens:
             kept_tokens = max(kept_tokens, self._boundary_that_frees(number, excess_bytes))
         if kept_tokens <= start_tokens:
             return self.remove(number)
@@ -99,10 +113,10 @@ class Eviction:
         )
         return [identifier for identifier, _ in removed]
 
-    def _boundary_that_frees(self, number: int, size_bytes: int) -> int:
+    def _boundary_that_frees(self, number: int, size_bytes: float) -> int:
         query = "SELECT start_tokens, bytes FROM objects WHERE checkpoint = ? ORDER BY 1 DESC"
         for start_tokens, object_bytes in self._db.execute(query, (number,)).fetchall():
             size_bytes -= object_bytes
             if size_bytes <= 0:
-                return int(start_tokens - start_tokens % self._layout.boundary_tokens)
+                return int(start_tokens - start_tokens % self._step_tokens)
         return 0

@@ -1,0 +1,327 @@
+"""One engine's use of the tree of checkpoints: lookups, and saves from plan to publication.
+
+Calls block, and must come from one thread at a time.
+"""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from kvresume.bridge.accounting import SaveOutcome
+from kvresume.bridge.keys import Prefixes
+from kvresume.bridge.layout import Writers
+from kvresume.bridge.manifest import (
+    MAX_MANIFEST_PAGES,
+    Checkpoint,
+    GroupPages,
+    Manifest,
+    Page,
+    encode_manifest,
+)
+from kvresume.bridge.messages import Claim, PlanSave
+from kvresume.connectors.directory.chains import ChainError, parse_chain
+from kvresume.connectors.directory.news import News
+from kvresume.connectors.directory.search import Match, Search
+from kvresume.connectors.directory.sizes import Sizes
+from kvresume.connectors.directory.tree import End, Entry, Link, Tree
+from kvresume.connectors.health import Health
+from kvresume.connectors.log import logger
+
+MAX_CANDIDATES = 6
+"""How many chains one lookup reads, if they are damaged or lack part of a window."""
+_MAX_PLANS = 3
+"""For a save whose parents other engines keep evicting."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A checkpoint that has its room, and that lookups don't see yet."""
+
+    entry: Entry
+    blocks: list[range]
+    """By group: the positions in its block table that it stores."""
+    first_key: bytes
+    writers: Writers
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """An unpublished checkpoint of this engine starts with the same new page."""
+
+    first_key: bytes
+
+
+class Directory:
+    def __init__(
+        self,
+        open_tree: Callable[[], Tree],
+        sizes: Sizes,
+        *,
+        model: str,
+        capacity_bytes: int,
+        lifetime_seconds: float | None,
+        in_memory: bool,
+        evicted: Callable[[list[bytes]], None],
+    ) -> None:
+        """``evicted`` gets the ids of the objects that no checkpoint lists any more."""
+        self._open_tree = open_tree
+        self._sizes = sizes
+        self._layout = layout = sizes.layout
+        self._model = model
+        self._capacity_bytes = capacity_bytes
+        self._lifetime_seconds = lifetime_seconds
+        self._evicted = evicted
+        block_bytes = sizes.block_bytes(None if in_memory else layout.writers)
+        self.capacity_blocks = max(capacity_bytes, 0) // max(block_bytes)
+        # Saving it again is then just a copy, and a reply's checkpoint has all that was evicted.
+        self.running_is_spare = in_memory and layout.resumes_anywhere
+        self.needs_upkeep = not in_memory or lifetime_seconds is not None
+        self.news = News(running_is_spare=self.running_is_spare)
+        self.health = Health("the directory is")
+        self._writing: dict[bytes, bytes] = {}  # manifest id -> first key
+        self._holders: set[int] = set()
+        # Clean-ups stay here until they succeed, or a passing fault would pin room for good.
+        self._released: set[int] = set()
+        self._dropped: set[bytes] = set()
+
+    @cached_property
+    def tree(self) -> Tree:
+        """Opened at its first use that succeeds, so an engine can start while its store is down."""
+        return self._open_tree()
+
+    @property
+    def used_bytes(self) -> int:
+        """Safe to read from another thread."""
+        return self.tree.used_bytes if "tree" in vars(self) else 0
+
+    def lookup(
+        self,
+        holder: int,
+        prefixes: Prefixes,
+        claim: Claim,
+        max_tokens: int,
+        known: Checkpoint | None = None,
+    ) -> tuple[Checkpoint | None, int]:
+        """The longest checkpoint, and how far the prompt follows a stored one."""
+        # Without states, a checkpoint of the whole prompt serves for all but its last token.
+        limit_tokens = min(max_tokens + (not self._layout.has_state), prefixes.num_tokens)
+        tried: set[Match] = set()
+        self.news.tell(self.tree)
+        for _ in range(MAX_CANDIDATES):
+            search = Search(self.tree, self._layout, prefixes, limit_tokens)
+            match = next((m for m in search.candidates() if m not in tried), None)
+            if match is None:
+                break
+            if known and match.num_tokens < known.num_tokens and self.is_listed(known.id):
+                break
+            tried.add(match)
+            if not self._lease(holder, match, claim):
+                continue
+            num_tokens = min(match.num_tokens, max_tokens)
+            if known and (known.id, known.num_tokens) == (match.head.id, num_tokens):
+                return known, search.shared_tokens
+            if chain := self._chain(match, prefixes):
+                checkpoint = Checkpoint(chain, num_tokens)
+                if checkpoint.is_whole(self._layout):
+                    return checkpoint, search.shared_tokens
+        # Newer checkpoints that lack part of a window can hide one that is still listed.
+        return known if known and self.is_listed(known.id) else None, search.shared_tokens
+
+    def is_listed(self, manifest_id: bytes) -> bool:
+        return self.tree.kept_tokens([manifest_id])[0] > 0
+
+    def stored_chain(self, prefixes: Prefixes) -> tuple[list[Link], int]:
+        """The checkpoints that hold the prompt up to its last stored boundary, and that count."""
+        last = Search(self.tree, self._layout, prefixes, prefixes.num_tokens).boundary
+        if last is None:
+            return [], 0
+        return self.tree.chain(last.head.id, with_manifests=False), last.num_tokens
+
+    def plan(
+        self, manifest_id: bytes, prefixes: Prefixes, save: PlanSave
+    ) -> Plan | Overlap | SaveOutcome:
+        """Make room for the pages of ``prefixes`` that aren't stored yet."""
+        self.catch_up()
+        for _ in range(_MAX_PLANS):
+            plan = self._plan(manifest_id, prefixes, save)
+            if isinstance(plan, Plan):
+                plan = self._reserve(plan, prefixes, save.claim)
+            if plan is not SaveOutcome.PARENT_GONE:
+                break
+        return plan
+
+    def publish(self, plan: Plan, prefixes: Prefixes, pages: list[list[list[Page]]]) -> bool:
+        """Returns False if its parent was dropped meanwhile. ``pages`` go by rank, then group."""
+        layout, entry = self._layout, plan.entry
+        start, end = entry.start_tokens, entry.end.num_tokens
+        groups = tuple(
+            GroupPages(
+                first_block=blocks.start,
+                keys=tuple(prefixes.keys(group.page_ends(blocks, end))),
+                ranks=tuple(tuple(rank[index]) for rank in pages),
+            )
+            for index, (group, blocks) in enumerate(zip(layout.groups, plan.blocks, strict=True))
+        )
+        manifest = Manifest(
+            entry.id, entry.parent, start, end, entry.model, entry.salt, entry.conversation, groups
+        )
+        ends = range(start + layout.boundary_tokens, end + 1, layout.boundary_tokens)
+        boundaries = list(zip(prefixes.keys(ends), ends, strict=True))
+        objects = list(self._sizes.objects(groups, plan.writers))
+        if not self.tree.publish(entry.id, encode_manifest(manifest), boundaries, objects):
+            return False
+        del self._writing[entry.id]
+        return True
+
+    def release(self, holder: int) -> None:
+        if holder in self._holders:
+            self._holders.remove(holder)
+            self._released.add(holder)
+        self.catch_up()
+
+    def abandon(self, manifest_id: bytes) -> None:
+        """Give back the room of a checkpoint, if it was planned and not published."""
+        if self._writing.pop(manifest_id, None):
+            self.drop(manifest_id)
+
+    def drop(self, manifest_id: bytes) -> None:
+        """Remove a checkpoint, published or not, and all that extend it."""
+        self._dropped.add(manifest_id)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        if not self.health.cause:
+            self._clean_up()
+
+    def keep_up(self) -> None:
+        self.tree.keep_up()
+        self._clean_up()
+        if self._lifetime_seconds is not None:
+            self._removed(self.tree.expire(self._lifetime_seconds))
+
+    def probe(self) -> None:
+        self.tree.probe()
+        self._clean_up()
+
+    def close(self) -> None:
+        if "tree" in vars(self):
+            self.tree.close()
+
+    def _clean_up(self) -> None:
+        self.news.tell(self.tree)
+        for holder in list(self._released):
+            self.tree.release(holder)
+            self._released.remove(holder)
+        for manifest_id in list(self._dropped):
+            self._removed(self.tree.drop(manifest_id))
+            self._dropped.remove(manifest_id)
+
+    def _lease(self, holder: int, match: Match, claim: Claim) -> bool:
+        self._holders.add(holder)  # first, since a call that fails may have taken effect
+        self._released.discard(holder)  # its earlier leases now end with this one
+        # Where a conversation starts from another's checkpoint, more are likely to.
+        if claim.turn == 0 and match.num_tokens == match.head.num_tokens:
+            claim = replace(claim, turn=None)
+        needs_state = self._layout.has_state
+        return self.tree.lease(holder, match.head, match.num_tokens, claim, needs_state=needs_state)
+
+    def _chain(self, match: Match, prefixes: Prefixes) -> list[Manifest]:
+        """Empty if it is gone, or damaged and so dropped."""
+        links = self.tree.chain(match.head.id, with_manifests=True)
+        try:
+            return parse_chain(links, match.num_tokens, prefixes, self._layout)
+        except ChainError as error:
+            logger.warning("dropping a damaged manifest: %s", error)
+            self.drop(error.manifest_id)
+            return []
+
+    def _plan(
+        self, manifest_id: bytes, prefixes: Prefixes, save: PlanSave
+    ) -> Plan | Overlap | SaveOutcome:
+        layout, num_tokens = self._layout, prefixes.num_tokens
+        search = Search(self.tree, layout, prefixes, num_tokens)
+        parent, start_tokens = search.boundary, search.shared_tokens
+        parent_tokens = parent.head.num_tokens if parent else 0
+        blocks = layout.new_blocks(save.held_from, start_tokens, parent_tokens, num_tokens)
+        exact = next(search.past_boundary(), None)
+        longest = exact or parent
+        is_stored = (exact and exact.num_tokens == num_tokens) or (
+            start_tokens == num_tokens and not any(blocks)
+        )
+        if longest and is_stored:
+            head, before_turn = longest.head, self._superseded_before(save.claim)
+            self.tree.reuse(
+                head.id, save.claim, before_turn, is_whole=head.num_tokens <= num_tokens
+            )
+            return SaveOutcome.ALREADY_STORED
+        first_key = prefixes.key(min(start_tokens + layout.boundary_tokens, num_tokens))
+        if first_key in self._writing.values():
+            return Overlap(first_key)
+        entry = Entry(
+            manifest_id,
+            parent.head.id if parent else None,
+            start_tokens,
+            self._end(prefixes, num_tokens),
+            self._sizes.total_bytes(blocks, save.writers),
+            layout.has_state,
+            self._model,
+            prefixes.salt,
+            save.prompt.conversation or _conversation(longest, prefixes),
+            layout.num_ranks,
+            num_pages=sum(map(len, blocks)),
+        )
+        return Plan(entry, blocks, first_key, save.writers)
+
+    def _reserve(self, plan: Plan, prefixes: Prefixes, claim: Claim) -> Plan | SaveOutcome:
+        """Evict for it. If there is room only for its start, and that is of use, cut it there."""
+        layout, entry, step = self._layout, plan.entry, self._layout.boundary_tokens
+        is_too_large = entry.size_bytes > self._capacity_bytes
+        # On a first turn it would empty the store, and may never be back.
+        if (is_too_large and not claim.turn) or (
+            entry.num_pages * entry.num_ranks > MAX_MANIFEST_PAGES
+        ):
+            return SaveOutcome.STORE_FULL
+        one_step = [group.live_blocks(step) for group in layout.groups]
+        step_bytes = self._sizes.total_bytes(one_step, plan.writers)
+        may_lack = max(entry.size_bytes - step_bytes, 0) if layout.resumes_anywhere else 0
+        self._writing[entry.id] = plan.first_key  # first, as with a lease
+        room = self.tree.reserve(entry, claim, self._superseded_before(claim), may_lack)
+        if room is None or room.lacking_bytes > may_lack:
+            del self._writing[entry.id]
+            if room is None:
+                return SaveOutcome.PARENT_GONE
+            return SaveOutcome.STORE_FULL if is_too_large else SaveOutcome.OUTRANKED
+        self._removed(room.evicted_ids)
+        if not room.lacking_bytes:
+            return plan
+        end = entry.start_tokens + (entry.size_bytes - room.lacking_bytes) // step_bytes * step
+        blocks = [group.missing_blocks(entry.start_tokens, end) for group in layout.groups]
+        size_bytes = self._sizes.total_bytes(blocks, plan.writers)
+        entry = replace(entry, end=self._end(prefixes, end), size_bytes=size_bytes)
+        self.tree.shorten(entry)
+        return replace(plan, entry=entry, blocks=blocks)
+
+    def _superseded_before(self, claim: Claim) -> int:
+        # Where any boundary serves, the prompt's checkpoint adds just a tail to the reply's.
+        return 0 if claim.turn is None else claim.turn + self._layout.resumes_anywhere
+
+    def _end(self, prefixes: Prefixes, end: int) -> End:
+        anchor, key = prefixes.keys([end - end % self._layout.boundary_tokens, end])
+        return End(anchor, end, key)
+
+    def _removed(self, object_ids: list[bytes]) -> None:
+        if object_ids:
+            self._evicted(object_ids)
+
+
+def _conversation(longest: Match | None, prefixes: Prefixes) -> str:
+    """Extending all of a checkpoint continues its conversation. Branching off starts one."""
+    head = longest.head if longest else None
+    if (
+        head
+        and head.num_tokens <= prefixes.num_tokens
+        and prefixes.key(head.num_tokens) == head.key
+    ):
+        return head.conversation
+    return uuid.uuid4().hex

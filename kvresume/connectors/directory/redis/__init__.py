@@ -1,0 +1,1 @@
+"""The tree of checkpoints in Redis or Valkey, for a fleet."""

@@ -1,0 +1,148 @@
+"""Calls the directory's script on the server, each call within a deadline."""
+
+import asyncio
+import hashlib
+import itertools
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from importlib import resources
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import tenacity
+from redis import exceptions
+from redis.asyncio import Redis, RedisCluster
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from kvresume.address import RedisAddress
+from kvresume.bridge.manifest import FORMAT_VERSION
+from kvresume.connectors.directory.tree import DirectoryError
+
+T = TypeVar("T")
+CALL_SECONDS = 5.0
+_FILES = ("records", "claims", "eviction", "calls")
+# A server that is full of pages must still let the directory evict them.
+_SCRIPT = "#!lua flags=allow-oom\n" + "".join(
+    (resources.files(__package__) / f"{name}.lua").read_text() for name in _FILES
+)
+_SCRIPT_SHA = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
+_FAULTS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+
+
+class Reply(msgspec.Struct, Generic[T], array_like=True):
+    result: T
+    used_bytes: int
+    server_time: float
+    created: str
+    """It changes when the server has lost the directory."""
+
+
+def _may_pass(error: BaseException) -> bool:
+    """A connection that was idle over a restart fails once, and a cluster's slots move."""
+    passing = exceptions.ConnectionError, exceptions.ClusterError, exceptions.TryAgainError
+    return isinstance(error, passing) and not isinstance(error, exceptions.AuthenticationError)
+
+
+class RedisLink:
+    """For one thread at a time, which runs its loop during a call."""
+
+    def __init__(self, address: RedisAddress) -> None:
+        self._address = address
+        # The braces put both in one slot of a cluster.
+        self._keys = [f"{{{address.name}}}:{key}" for key in ("records", "index")]
+        self._loop = asyncio.new_event_loop()
+        self._client: Any = None
+        self._serials = itertools.count(1)
+
+    def call(
+        self, result_type: type[T], request: dict[str, Any], manifest: bytes = b""
+    ) -> tuple[Reply[T], list[bytes]]:
+        """Also returns the manifests that came with the reply."""
+
+        async def evaluate(client: Any) -> Any:
+            stamped = request | {"format": str(FORMAT_VERSION), "serial": next(self._serials)}
+            arguments = len(self._keys), *self._keys, msgspec.msgpack.encode(stamped), manifest
+            try:
+                return await client.evalsha(_SCRIPT_SHA, *arguments)
+            except exceptions.NoScriptError:
+                return await client.eval(_SCRIPT, *arguments)
+
+        packed, manifests = self.run(evaluate)
+        try:
+            return msgspec.msgpack.decode(packed, type=Reply[result_type]), manifests  # type: ignore[valid-type]
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise DirectoryError(f"{self._address}: a record is damaged: {error}") from None
+
+    def scan(self, pattern: str) -> Iterator[bytes]:
+        """The keys that match, on every node. One may come twice."""
+
+        async def nodes(client: Any) -> list[Any]:
+            await client.initialize()
+            return list(client.get_primaries())
+
+        async def step(node: Any, cursor: int, client: Any) -> tuple[int, list[bytes]]:
+            target = {"target_nodes": node} if node else {}
+            cursors, keys = await client.scan(cursor, pattern, 1000, **target)
+            return cursors[node.name] if node else cursors, keys
+
+        for node in self.run(nodes) if self._address.cluster else [None]:
+            cursor = None
+            while cursor != 0:
+                cursor, keys = self.run(partial(step, node, cursor or 0))
+                yield from keys
+
+    def run(self, commands: Callable[[Any], Awaitable[T]]) -> T:
+        """``commands`` gets the client, and may be called again."""
+        try:
+            attempts: Awaitable[Any] = self._try(commands)
+            result: T = self._loop.run_until_complete(asyncio.wait_for(attempts, CALL_SECONDS))
+            return result
+        except TimeoutError:
+            raise TimeoutError(f"{self._address} didn't answer in {CALL_SECONDS:g} s") from None
+        except (exceptions.MovedError, exceptions.AskError):
+            raise DirectoryError(f"{self._address} is a cluster: add ?cluster=true") from None
+        except _FAULTS as error:
+            cause = (
+                f"{error} {error.__cause__}" if self._address.cluster and error.__cause__ else error
+            )
+            raise DirectoryError(f"{self._address}: {cause}") from None
+
+    def close(self) -> None:
+        self._loop.run_until_complete(self._hang_up())
+        self._loop.close()
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(_may_pass),
+        stop=tenacity.stop_after_attempt(3),
+        wait=tenacity.wait_random_exponential(multiplier=0.05, max=0.5),
+        reraise=True,
+    )
+    async def _try(self, commands: Callable[[Any], Awaitable[T]]) -> T:
+        try:
+            self._client = self._client or self._connect()
+            return await commands(self._client)
+        except BaseException:
+            await self._hang_up()  # after a failover, the same name leads to another server
+            raise
+
+    def _connect(self) -> Any:
+        address = self._address
+        options: dict[str, Any] = {
+            "host": address.host,
+            "port": address.port,
+            "username": address.username,
+            "password": address.password,
+            "ssl": address.tls,
+            "retry": Retry(NoBackoff(), 0),
+            "socket_timeout": None,
+            "protocol": 2,
+        }
+        return RedisCluster(**options) if address.cluster else Redis(db=address.db, **options)
+
+    async def _hang_up(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            with suppress(*_FAULTS):
+                await asyncio.wait_for(client.aclose(), 0.25)

@@ -1,0 +1,125 @@
+-- The directory is two keys: a hash of records, and a sorted set that indexes them by name order.
+-- A record's index entries follow from the record alone, so put() keeps the two in step.
+-- docs/format.md describes both.
+
+local RECORDS, INDEX = KEYS[1], KEYS[2]
+local request = cmsgpack.unpack(ARGV[1])
+local INFINITY = math.huge
+
+local function digits(count) return string.format("%012d", count) end
+local function stamp(seconds) return string.format("%020.6f", math.max(math.min(seconds, 1e12), 0)) end
+local function short(key) return string.sub(key, 1, 32) end
+local function id_in(entry) return string.sub(entry, -32) end
+
+local function server_time()
+  local time = redis.call("TIME")
+  return time[1] + time[2] / 1e6
+end
+
+local function first(prefix, limit, from)
+  return redis.call("ZRANGEBYLEX", INDEX, from or "[" .. prefix, "(" .. prefix .. "~", "LIMIT", 0, limit)
+end
+
+local function last(prefix, limit)
+  return redis.call("ZREVRANGEBYLEX", INDEX, "(" .. prefix .. "~", "[" .. prefix, "LIMIT", 0, limit)
+end
+
+-- Entries that start with a stamp, up to a time.
+local function before(prefix, seconds, limit)
+  return redis.call("ZRANGEBYLEX", INDEX, "[" .. prefix, "(" .. prefix .. stamp(seconds), "LIMIT", 0, limit)
+end
+
+local function after_stamp(entry) return string.sub(entry, string.find(entry, ":") + 21) end
+
+local function get(kind, name)
+  local packed = redis.call("HGET", RECORDS, kind .. ":" .. name)
+  return packed and cmsgpack.unpack(packed) or nil
+end
+
+-- It has something that its children don't need, and nobody is reading or writing it.
+local function is_free(head)
+  return (head.kept > head.shared or head.has_state) and not head.writer and head.leases == 0
+end
+
+local ENTRIES = {}
+
+function ENTRIES.head(id, head, add)
+  if head.parent then add("child:" .. head.parent .. digits(head.start) .. id) end
+  if head.writer then
+    add("writing:" .. head.writer .. id)
+  elseif head.kept == head.tokens then
+    add("end:" .. short(head.anchor) .. digits(head.tokens) .. short(head.key) .. tostring(head.has_state) .. id)
+  end
+  if not is_free(head) then return end
+  add("age:" .. stamp(head.used) .. id)
+  if next(head.claims) == nil then
+    add((head.is_dead and "dead:" or "unclaimed:") .. stamp(head.used) .. id)
+    return
+  end
+  -- A rank is the greater of due + doubt and, if idle, 2 * now - (due - doubt). Neither order
+  -- changes with time, so the checkpoint that is due last is at the end of one of them.
+  local due, late, is_idle = INFINITY, -INFINITY, true
+  for _, claim in pairs(head.claims) do
+    due = math.min(due, claim.due + claim.doubt)
+    late = math.max(late, claim.due - claim.doubt)
+    is_idle = is_idle and claim.is_idle
+  end
+  add("due:" .. stamp(due) .. id)
+  if is_idle then add("late:" .. stamp(late) .. id) end
+end
+
+function ENTRIES.parts(id, parts, add)
+  for _, boundary in ipairs(parts.boundaries) do add("boundary:" .. short(boundary[1]) .. id) end
+end
+
+function ENTRIES.standing(who, standing, add)
+  add("standing:" .. who)
+  add("until:" .. stamp(standing.until_) .. who)
+end
+
+function ENTRIES.lease(who, _, add) add("lease:" .. who) end
+function ENTRIES.engine(owner, engine, add) add("engine:" .. stamp(engine.expires) .. owner) end
+function ENTRIES.trash(name, trash, add) add("trash:" .. stamp(trash.due) .. name) end
+
+local function in_batches(command, words)
+  for from = 1, #words, 2000 do
+    redis.call(command, INDEX, unpack(words, from, math.min(from + 1999, #words)))
+  end
+end
+
+local function write(kind, name, record)
+  local old, stale, added, removed = get(kind, name), {}, {}, {}
+  if old then ENTRIES[kind](name, old, function(entry) stale[entry] = true end) end
+  if record then
+    ENTRIES[kind](name, record, function(entry)
+      if not stale[entry] then added[#added + 1], added[#added + 2] = 0, entry end
+      stale[entry] = nil
+    end)
+    redis.call("HSET", RECORDS, kind .. ":" .. name, cmsgpack.pack(record))
+  else
+    redis.call("HDEL", RECORDS, kind .. ":" .. name)
+  end
+  for entry in pairs(stale) do removed[#removed + 1] = entry end
+  in_batches("ZREM", removed)
+  in_batches("ZADD", added)
+  local gain = kind == "head" and (record and record.bytes or 0) - (old and old.bytes or 0) or 0
+  if gain ~= 0 then redis.call("HINCRBY", RECORDS, "bytes", string.format("%d", gain)) end
+  return old
+end
+
+-- Redis has no rollback, so a call keeps what it overwrote.
+local journal, unlisted_manifests, unlisted_objects = {}, {}, {}
+
+local function put(kind, name, record)
+  journal[#journal + 1] = {kind, name, write(kind, name, record)}
+end
+
+local function roll_back(to)
+  for index = #journal, to + 1, -1 do
+    write(journal[index][1], journal[index][2], journal[index][3])
+    journal[index] = nil
+  end
+  unlisted_manifests, unlisted_objects = {}, {}
+end
+
+local function used_bytes() return tonumber(redis.call("HGET", RECORDS, "bytes")) end

@@ -1,0 +1,42 @@
+"""The room that pages take in a store."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from kvresume.bridge.layout import Layout, Writers
+from kvresume.bridge.manifest import GroupPages
+from kvresume.connectors.directory.tree import StoredObject
+
+
+@dataclass(frozen=True)
+class Sizes:
+    layout: Layout
+    page_costs: Sequence[Sequence[int]]
+    """By rank, then by group."""
+
+    def block_bytes(self, writers: Writers) -> list[int]:
+        """By group."""
+        return [
+            sum(
+                cost
+                for rank, cost in enumerate(costs)
+                if not writers or writers[rank][group] == rank
+            )
+            for group, costs in enumerate(zip(*self.page_costs, strict=True))
+        ]
+
+    def total_bytes(self, blocks: Sequence[range], writers: Writers) -> int:
+        costs = self.block_bytes(writers)
+        return sum(len(own) * cost for own, cost in zip(blocks, costs, strict=True))
+
+    def objects(self, groups: Sequence[GroupPages], writers: Writers) -> Iterator[StoredObject]:
+        for index, (group, stored) in enumerate(zip(self.layout.groups, groups, strict=True)):
+            for rank, pages in enumerate(stored.ranks):
+                if writers and writers[rank][index] != rank:
+                    continue
+                block, cost = stored.first_block, self.page_costs[rank][index]
+                for identifier, own in itertools.groupby(page.object_id for page in pages):
+                    count = len(list(own))
+                    start_tokens, block = block * group.block_tokens, block + count
+                    yield StoredObject(identifier, group.is_state, start_tokens, count * cost)

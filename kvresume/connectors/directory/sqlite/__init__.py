@@ -1,0 +1,1 @@
+"""The tree of checkpoints in SQLite, for a folder or for host memory."""

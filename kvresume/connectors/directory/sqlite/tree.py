@@ -1,0 +1,243 @@
+"""The calls of ``Tree``, on a file that the engines of one host can share."""
+
+import bisect
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from kvresume.bridge.manifest import MAX_MANIFEST_BYTES
+from kvresume.bridge.messages import Claim, Expect, Forget
+from kvresume.connectors.directory.sqlite.claims import Claims
+from kvresume.connectors.directory.sqlite.eviction import Eviction, Moment
+from kvresume.connectors.directory.sqlite.schema import transaction
+from kvresume.connectors.directory.tree import (
+    MAX_CHAIN_BYTES,
+    End,
+    Entry,
+    Head,
+    Link,
+    Listing,
+    Room,
+    StoredObject,
+    WallClock,
+)
+
+_HEAD = "id, c.num_tokens, c.key, conversation"
+
+
+class SqliteTree:
+    def __init__(
+        self, db: sqlite3.Connection, eviction: Eviction, owner: str, clock: Callable[[], float]
+    ) -> None:
+        self._db = db
+        self._eviction = eviction
+        self._owner = owner
+        self._claims = Claims(db, owner)
+        self._clock = clock
+        self._wall = WallClock(clock, time.time())
+        self.used_bytes = eviction.used_bytes()
+
+    def last_stored(self, keys: Sequence[bytes]) -> tuple[int, Head | None]:
+        query = f"""SELECT {_HEAD} FROM boundaries b CROSS JOIN checkpoints c ON number = checkpoint
+            WHERE b.key = ?"""
+        found = []
+
+        def is_absent(key: bytes) -> bool:
+            if row := self._db.execute(query, (key,)).fetchone():
+                found.append(Head(*row))
+            return row is None
+
+        return bisect.bisect_left(keys, True, key=is_absent), found[-1] if found else None
+
+    def ends(self, anchors: Sequence[bytes], max_tokens: int) -> list[int]:
+        query = f"""SELECT DISTINCT num_tokens FROM checkpoints
+            WHERE anchor IN ({",".join("?" * len(anchors))})
+            AND num_tokens <= ? AND writer IS NULL ORDER BY 1"""
+        return [end for (end,) in self._db.execute(query, (*anchors, max_tokens))]
+
+    def ending_at(self, ends: Sequence[End], *, has_state: bool) -> list[Head]:
+        query = f"""SELECT {_HEAD} FROM checkpoints c WHERE (anchor, num_tokens, key) = (?, ?, ?)
+            AND writer IS NULL AND kept_tokens = num_tokens AND has_state = ?"""
+        rows = (self._db.execute(query, (*end, has_state)).fetchone() for end in ends)
+        return [Head(*row) for row in rows if row]
+
+    def kept_tokens(self, ids: Sequence[bytes]) -> list[int]:
+        query = "SELECT coalesce(max(kept_tokens), 0) FROM checkpoints WHERE id = ?"
+        return [self._db.execute(query, (manifest_id,)).fetchone()[0] for manifest_id in ids]
+
+    def chain(self, manifest_id: bytes, *, with_manifests: bool) -> list[Link]:
+        # length() doesn't read a blob.
+        rows = self._db.execute(
+            """WITH RECURSIVE chain (number, parent, id, start_tokens) AS (
+                SELECT number, parent, id, start_tokens FROM checkpoints WHERE id = ?
+                UNION SELECT c.number, c.parent, c.id, c.start_tokens FROM checkpoints c
+                    JOIN chain ON c.number = chain.parent)
+            SELECT id, start_tokens, iif(length(manifest) <= ?, CAST(manifest AS BLOB), x'')
+            FROM chain LEFT JOIN manifests ON checkpoint = number""",
+            (manifest_id, MAX_MANIFEST_BYTES * with_manifests),
+        )
+        links, size_bytes = [], 0
+        for identifier, start_tokens, manifest in rows:
+            size_bytes += len(manifest)
+            if size_bytes > MAX_CHAIN_BYTES:
+                return [Link(manifest_id, 0, b"")]
+            links.append(Link(identifier, start_tokens, manifest))
+        return sorted(links, key=lambda link: link.start_tokens, reverse=True)
+
+    def lease(
+        self, holder: int, head: Head, num_tokens: int, claim: Claim, *, needs_state: bool
+    ) -> bool:
+        with transaction(self._db):
+            if (number := self._reaching(head.id, num_tokens, needs_state=needs_state)) is None:
+                return False
+            self._touch(number)
+            query = "INSERT OR IGNORE INTO leases VALUES (?, ?, ?)"
+            self._db.execute(query, (self._owner, holder, number))
+            self._claims.add(claim, number, is_own=False, is_whole=num_tokens == head.num_tokens)
+        return True
+
+    def release(self, holder: int) -> None:
+        self._db.execute("DELETE FROM leases WHERE (owner, holder) = (?, ?)", (self._owner, holder))
+
+    def tell(self, news: Sequence[Expect | Forget]) -> None:
+        with transaction(self._db):
+            for one in news:
+                self._claims.write(one)
+
+    def reuse(self, manifest_id: bytes, claim: Claim, before_turn: int, *, is_whole: bool) -> None:
+        with transaction(self._db):
+            if number := self._reaching(manifest_id):
+                self._claims.supersede(claim.conversation, before_turn)
+                self._claims.add(claim, number, is_own=True, is_whole=is_whole)
+                self._touch(number)
+
+    def reserve(self, entry: Entry, claim: Claim, before_turn: int, may_lack: int) -> Room | None:
+        moment = Moment(self._clock(), self._wall())
+        evicted_ids: list[bytes] = []
+        with self._change():
+            parent = self._reaching(entry.parent, entry.start_tokens) if entry.parent else None
+            if entry.parent and parent is None:
+                return None
+            row = self._db.execute(
+                """INSERT INTO checkpoints (id, parent, writer, start_tokens, model, salt,
+                    conversation, has_state, created_at, used_at, anchor, num_tokens, kept_tokens,
+                    key, bytes)
+                VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?9, ?10, ?11, ?11, ?12, ?13)""",
+                (
+                    *(entry.id, parent, self._owner, entry.start_tokens, entry.model, entry.salt),
+                    *(entry.conversation, entry.has_state, moment.wall),
+                    *(*entry.end, entry.size_bytes),
+                ),
+            )
+            assert row.lastrowid
+            self._claims.supersede(claim.conversation, before_turn)
+            self._claims.add(claim, row.lastrowid, is_own=True, is_whole=True)
+            self._claims.expire(moment.now)
+            rank = self._claims.rank(claim, moment.now)
+            lacking_bytes = self._eviction.make_room(evicted_ids, moment, rank)
+            if lacking_bytes > may_lack:
+                self._db.rollback()
+                evicted_ids.clear()
+        return Room(lacking_bytes, evicted_ids)
+
+    def shorten(self, entry: Entry) -> None:
+        with self._change():
+            self._db.execute(
+                """UPDATE checkpoints SET (anchor, num_tokens, kept_tokens, key, bytes)
+                = (?1, ?2, ?2, ?3, ?4) WHERE id = ?5""",
+                (*entry.end, entry.size_bytes, entry.id),
+            )
+
+    def publish(
+        self,
+        manifest_id: bytes,
+        manifest: bytes,
+        boundaries: Sequence[tuple[bytes, int]],
+        objects: Sequence[StoredObject],
+    ) -> bool:
+        db = self._db
+        with transaction(db):
+            if (number := self._reaching(manifest_id)) is None:
+                return False
+            db.execute("INSERT INTO manifests VALUES (?, ?)", (number, manifest))
+            db.executemany(
+                "INSERT INTO boundaries VALUES (?, ?, ?)",
+                [(key, number, num_tokens) for key, num_tokens in boundaries],
+            )
+            db.executemany(
+                "INSERT INTO objects VALUES (?, ?, ?, ?, ?)", [(number, *row) for row in objects]
+            )
+            db.execute("UPDATE checkpoints SET writer = NULL WHERE number = ?", (number,))
+        return True
+
+    def drop(self, manifest_id: bytes) -> list[bytes]:
+        with self._change():
+            rows = self._db.execute(
+                """WITH RECURSIVE family (number) AS (
+                    SELECT number FROM checkpoints WHERE id = ?
+                    UNION SELECT c.number FROM checkpoints c JOIN family f ON c.parent = f.number)
+                SELECT number FROM family""",
+                (manifest_id,),
+            ).fetchall()
+            return [item for (number,) in rows for item in self._eviction.remove(number)]
+
+    def retire(self, manifest_id: bytes) -> list[bytes]:
+        with self._change():
+            return self._eviction.retire(manifest_id)
+
+    def expire(self, lifetime_seconds: float) -> list[bytes]:
+        with self._change():
+            return self._eviction.expire(self._wall() - lifetime_seconds)
+
+    def keep_up(self) -> None:
+        """Nobody else uses a tree in memory."""
+
+    def probe(self) -> None:
+        with self._change():
+            self._db.executemany("UPDATE totals SET bytes = bytes + ?", [(1,), (-1,)])
+
+    def listing(self) -> Iterator[Listing]:
+        rows = self._db.execute(
+            """SELECT id, start_tokens, kept_tokens, bytes, model, salt, conversation, used_at,
+                EXISTS (SELECT 1 FROM leases WHERE checkpoint = number)
+            FROM checkpoints WHERE writer IS NULL"""
+        ).fetchall()
+        return (Listing(*row) for row in rows)
+
+    def wanted_ids(self) -> set[bytes]:
+        return wanted_ids(self._db)
+
+    def close(self) -> None:
+        try:
+            self._db.execute("DELETE FROM leases WHERE owner = ?", (self._owner,))
+            self._db.execute("DELETE FROM standings WHERE owner = ?", (self._owner,))
+        finally:
+            self._db.close()
+
+    @contextmanager
+    def _change(self) -> Iterator[None]:
+        """A transaction that may change the store's size."""
+        with transaction(self._db):
+            yield
+        self.used_bytes = self._eviction.used_bytes()
+
+    def _reaching(
+        self, manifest_id: bytes, num_tokens: int = 0, *, needs_state: bool = False
+    ) -> int | None:
+        """Its row's number, if it still has these tokens."""
+        query = (
+            "SELECT number FROM checkpoints WHERE id = ? AND kept_tokens >= ? AND has_state >= ?"
+        )
+        row = self._db.execute(query, (manifest_id, num_tokens, needs_state)).fetchone()
+        return row[0] if row else None
+
+    def _touch(self, number: int) -> None:
+        """Its ancestors need no touch: what it needs of them can't be evicted before it is."""
+        query = "UPDATE checkpoints SET is_dead = 0, used_at = ? WHERE number = ?"
+        self._db.execute(query, (self._wall(), number))
+
+
+def wanted_ids(db: sqlite3.Connection) -> set[bytes]:
+    query = "SELECT id FROM objects UNION ALL SELECT id FROM checkpoints WHERE writer NOTNULL"
+    return {identifier for (identifier,) in db.execute(query)}

@@ -1,0 +1,231 @@
+"""Reads, writes and deletes objects through an LMCache adapter (L2), within deadlines."""
+
+import random
+import select
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from lmcache.v1.platform import consume_fd
+
+from kvresume.connectors.health import Health, cause_of
+from kvresume.connectors.lmcache.host import HostMemory, HostObject
+from kvresume.connectors.lmcache.places import CANARY_ID, Folder, Place, StoreError
+
+T = TypeVar("T")
+TASK_SECONDS = 30.0
+CANARY_BYTES = 4096
+WRITES_PER_ADAPTER = 100_000
+"""An adapter remembers each key that it wrote, unless it is the one that deletes it."""
+
+
+class OverdueError(StoreError, TimeoutError):
+    pass
+
+
+@dataclass(frozen=True)
+class StoreHealth:
+    """A full disk can still be read."""
+
+    reads: Health
+    writes: Health
+
+
+class ObjectStore:
+    """For one thread, which its calls block. Each has its own, so reads never queue behind writes.
+
+    Calls raise ``OSError``, with no secret in its text.
+    """
+
+    def __init__(self, place: Place, writer: str, host: HostMemory, health: StoreHealth) -> None:
+        self.health = health
+        self._place = place
+        self._writer = writer
+        self._host = host
+        self._connected: Any = None
+        self._num_writes = 0
+        self._undeleted: list[bytes] = []
+        self._overdue: tuple[Callable[[], object], Sequence[HostObject]] | None = None
+
+    def read(self, items: Sequence[HostObject]) -> list[bool]:
+        """Fill the objects. Returns False for each that is missing, short or unreadable."""
+        self.health.reads.require()
+        try:
+            return self._try_twice(partial(self._read, items))
+        except StoreError as error:
+            self.health.reads.failed(error, self.probe_reads)
+            raise
+
+    def write(self, items: Sequence[HostObject]) -> None:
+        self.health.writes.require()
+        try:
+            self._try_twice(partial(self._write, items))
+        except StoreError as error:
+            self.health.writes.set_aside(str(error))
+            raise
+
+    def delete(self, object_ids: Collection[bytes]) -> None:
+        """If the store is stuck, they go before the next call. Adapters don't say if it worked."""
+        self._undeleted += object_ids
+        with suppress(StoreError):
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Finish what an overdue call held up. Raises if it is still running."""
+        self._try(lambda: None)
+
+    def probe_reads(self) -> None:
+        self._try(self._find_canary)
+
+    def probe_writes(self, size_bytes: int) -> None:
+        # With a name of its own, since adapters skip an object that exists.
+        object_id = CANARY_ID + self._writer.encode()
+        try:
+            self._try(partial(self._write_zeros, object_id, size_bytes))
+        finally:
+            self.delete([object_id])
+
+    def close(self) -> bool:
+        """Returns False if a task may still be using host memory."""
+        self._hang_up()
+        return self._overdue is None
+
+    @property
+    def _adapter(self) -> Any:
+        if self._connected is None:
+            connect = partial(self._place.connect, self._writer, self._host.description)
+            self._connected, self._num_writes = self._in_time(connect), 0
+        return self._connected
+
+    def _try_twice(self, call: Callable[[], T]) -> T:
+        try:
+            return self._try(call)
+        except OverdueError:
+            raise
+        except StoreError:
+            time.sleep(random.uniform(0.01, 0.05))
+            return self._try(call)
+
+    def _try(self, call: Callable[[], T]) -> T:
+        try:
+            self._settle()
+            return call()
+        except OverdueError:
+            raise
+        except Exception as error:
+            self._hang_up()  # some adapters give up for good after a few failures
+            raise StoreError(self._place.redact(cause_of(error))) from None
+
+    def _settle(self) -> None:
+        if self._overdue:
+            has_ended, items = self._overdue
+            if not has_ended():
+                raise OverdueError("the store is still busy with an overdue call")
+            self._overdue = None
+            self._host.release(items)
+        if self._undeleted:
+            keys = [self._place.key(object_id) for object_id in self._undeleted]
+            self._in_time(partial(self._adapter.delete, keys))
+            self._undeleted.clear()
+
+    def _read(self, items: Sequence[HostObject]) -> list[bool]:
+        filled = self._load(items)
+        if all(filled):
+            return filled
+        if not isinstance(self._place, Folder):
+            self._hang_up()  # an adapter may answer for the canary from memory
+            self._find_canary()
+            return self._load(items)
+        for item, is_filled in zip(items, filled, strict=True):
+            if not is_filled:
+                self._in_time(partial(self._place.confirm_damage, item.id, len(item.data)))
+        return filled
+
+    def _load(self, items: Sequence[HostObject]) -> list[bool]:
+        adapter = self._adapter
+        task = adapter.submit_load_task(self._keys(items), [item.memory for item in items])
+        result = partial(adapter.query_load_result, task)
+        found = self._finish(adapter.get_load_event_fd(), result, items)
+        return [found.test(index) for index in range(len(items))]
+
+    def _write(self, items: Sequence[HostObject]) -> None:
+        if self._num_writes >= WRITES_PER_ADAPTER:
+            self._hang_up()
+        adapter = self._adapter
+        self._num_writes += len(items)
+        task = adapter.submit_store_task(self._keys(items), [item.memory for item in items])
+        result = self._finish(
+            adapter.get_store_event_fd(),
+            lambda: adapter.pop_completed_store_tasks().get(task),
+            items,
+        )
+        if not result.is_successful():
+            raise StoreError(f"a write failed: {self._place.take_complaint()}")
+
+    def _find_canary(self) -> None:
+        adapter, keys = self._adapter, [self._place.key(CANARY_ID)]
+        task = adapter.submit_lookup_and_lock_task(keys, {})
+        result = partial(adapter.query_lookup_and_lock_result, task)
+        if self._finish(adapter.get_lookup_and_lock_event_fd(), result, []).test(0):
+            adapter.submit_unlock(keys)
+        elif not isinstance(self._place, Folder):  # whose files say why they can't be read
+            self._write_zeros(CANARY_ID, CANARY_BYTES)
+
+    def _write_zeros(self, object_id: bytes, size_bytes: int) -> None:
+        item = self._host.allocate(object_id, size_bytes, 0)
+        if item is None:
+            raise StoreError("host memory has no room for a probe")
+        try:
+            item.data.zero_()
+            self._write([item])
+        finally:
+            self._host.delete([object_id])
+            self._host.release([item])
+
+    def _finish(self, event_fd: int, result: Callable[[], Any], items: Sequence[HostObject]) -> Any:
+        poller = select.poll()
+        poller.register(event_fd, select.POLLIN)
+        deadline = time.monotonic() + TASK_SECONDS
+        while (outcome := result()) is None:
+            if not poller.poll(max(deadline - time.monotonic(), 0) * 1000):
+                raise self._leave_running(lambda: result() is not None, items)
+            consume_fd(event_fd)
+        return outcome
+
+    def _in_time(self, call: Callable[[], T]) -> T:
+        """For calls that block. A daemon thread doesn't keep the process alive if one hangs."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(call())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, name="kvresume-call", daemon=True).start()
+        if not wait([outcome], TASK_SECONDS).done:
+            raise self._leave_running(outcome.done, [])
+        return outcome.result()
+
+    def _leave_running(
+        self, has_ended: Callable[[], object], items: Sequence[HostObject]
+    ) -> OverdueError:
+        """Tasks can't be cancelled, so their memory mustn't be reused until they end."""
+        for item in items:
+            self._host.hold(item)
+        self._overdue = (has_ended, items)
+        return OverdueError(f"the store didn't answer in {TASK_SECONDS:g} s")
+
+    def _hang_up(self) -> None:
+        if self._connected and not self._overdue:
+            adapter, self._connected = self._connected, None
+            with suppress(Exception):
+                self._in_time(adapter.close)
+
+    def _keys(self, items: Sequence[HostObject]) -> list[Any]:
+        return [self._place.key(item.id) for item in items]

@@ -1,0 +1,197 @@
+"""Where a store's objects live: which LMCache adapter (L2) reaches them, and how to list them."""
+
+import errno
+import logging
+import re
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lmcache.v1.distributed.api import ObjectKey
+from lmcache.v1.distributed.key_codec import decode_fs_filename, encode_fs_filename
+from lmcache.v1.distributed.l2_adapters import create_l2_adapter
+from lmcache.v1.distributed.l2_adapters.config import get_l2_adapter_config_class
+
+from kvresume.address import DEFAULT_NAME, RedisAddress
+from kvresume.bridge.manifest import object_writer
+from kvresume.connectors.directory.redis.link import RedisLink
+from kvresume.settings import Settings, SettingsError, secrets_in
+
+CANARY_ID = b"canary"
+"""An object that stays in a remote place. Adapters report errors as misses, and it tells which."""
+_UNFINISHED = "unfinished"
+
+
+class StoreError(OSError):
+    """The place failed, which doesn't mean that anything in it is damaged."""
+
+
+class _Complaints(logging.Filter):
+    """Adapters log a line for each key that fails, and give the cause nowhere else."""
+
+    last = ""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            self.last = record.getMessage()
+        return False
+
+
+_complaints = _Complaints()
+
+
+class Place(ABC):
+    def __init__(self, name: str, secrets: Iterable[str | None] = ()) -> None:
+        self._name = name
+        self._secrets = [secret for secret in secrets if secret]
+
+    def key(self, object_id: bytes) -> ObjectKey:
+        return ObjectKey(object_id, self._name, 0)
+
+    def connect(self, writer: str, host_memory: Any = None) -> Any:
+        """An adapter. ``writer`` is an engine's name, a dot and a rank."""
+        config = _parse(self._config(writer))
+        for name in list(logging.root.manager.loggerDict):
+            if name.startswith("lmcache.v1.distributed.l2_adapters."):
+                logging.getLogger(name).addFilter(_complaints)
+        return create_l2_adapter(config, host_memory)
+
+    def take_complaint(self) -> str:
+        complaint, _complaints.last = _complaints.last, ""
+        return re.sub(r" \(batch[^)]*\)", "", complaint) or "its adapter gave no cause"
+
+    def redact(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return " ".join(text.split())
+
+    def orphans(self, wanted_ids: Callable[[], Collection[bytes]]) -> list[bytes]:
+        """The objects that no checkpoint lists or is writing. It is safe beside running engines."""
+        # A manifest is known before its first object is written, so objects must be listed first.
+        present = set(self.object_ids()) - {CANARY_ID}
+        wanted = wanted_ids()
+        return [one for one in present if one not in wanted and object_writer(one)[0] not in wanted]
+
+    @abstractmethod
+    def object_ids(self) -> Iterator[bytes]:
+        """Raises ``NotImplementedError`` if its adapter can't list."""
+
+    @abstractmethod
+    def _config(self, writer: str) -> Mapping[str, Any]: ...
+
+
+class Folder(Place):
+    def __init__(self, path: Path) -> None:
+        super().__init__(DEFAULT_NAME)
+        self._path = path
+
+    def object_ids(self) -> Iterator[bytes]:
+        for file in self._path.glob(f"{self._name}@*.data"):
+            with suppress(ValueError):  # not a name of ours
+                yield decode_fs_filename(file.name).chunk_hash
+
+    def confirm_damage(self, object_id: bytes, size_bytes: int) -> None:
+        """The adapter reports any error as a miss, even running out of file descriptors."""
+        try:
+            found_bytes = len(self._file(object_id).read_bytes())
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.EIO):
+                return
+            raise StoreError(f"a page can't be read: {error.strerror}") from error
+        if found_bytes >= size_bytes:
+            raise StoreError("a read failed, though its file is whole")
+
+    def delete(self, object_ids: Iterable[bytes]) -> None:
+        for object_id in object_ids:
+            self._file(object_id).unlink(missing_ok=True)
+
+    def sweep(
+        self, wanted_ids: Callable[[], Collection[bytes]], living: Callable[[], set[str]]
+    ) -> int:
+        """Remove what crashed engines left behind, and return how many objects that was."""
+        orphans = self.orphans(wanted_ids)
+        self.delete(orphans)
+        unfinished, alive = list(self._path.glob(f"{_UNFINISHED}/*")), living()
+        for folder in unfinished:
+            if folder.stem not in alive:
+                shutil.rmtree(folder, ignore_errors=True)
+        return len(orphans)
+
+    def _file(self, object_id: bytes) -> Path:
+        return self._path / str(encode_fs_filename(self.key(object_id)))
+
+    def _config(self, writer: str) -> Mapping[str, Any]:
+        return {
+            "type": "fs_native",
+            "base_path": str(self._path),
+            "relative_tmp_dir": f"{_UNFINISHED}/{writer}",
+            "num_read_workers": 0,
+        }
+
+
+class Valkey(Place):
+    """The server that has the directory. It may be Redis."""
+
+    def __init__(self, address: RedisAddress) -> None:
+        super().__init__(address.name, [address.password])
+        self._address = address
+
+    def object_ids(self) -> Iterator[bytes]:
+        with closing(RedisLink(self._address)) as link:
+            for key in link.scan(f"{self._name}@*"):
+                with suppress(ValueError):
+                    yield bytes.fromhex(key.rpartition(b"@")[2].decode())
+
+    def _config(self, writer: str) -> Mapping[str, Any]:
+        address = self._address
+        config = {
+            "type": "valkey",
+            "startup_nodes": f"{address.host}:{address.port}",
+            "cluster_mode": address.cluster,
+            "tls_enable": address.tls,
+            "num_workers": 4,
+        }
+        if address.db:
+            config["database_id"] = address.db
+        if address.password:  # LMCache hands these two to its client in the wrong order
+            config |= {"username": address.password, "password": address.username or "default"}
+        return config
+
+
+class Configured(Place):
+    """Any adapter, by its own configuration."""
+
+    def __init__(self, name: str, config: Mapping[str, Any]) -> None:
+        super().__init__(name, secrets_in(config))
+        self._given = config
+        try:
+            _parse(config)
+        except (ValueError, TypeError, KeyError, ImportError) as error:
+            cause = self.redact(str(error))
+            raise SettingsError(f"kvresume setting pages is not valid: {cause}") from None
+
+    def object_ids(self) -> Iterator[bytes]:
+        with closing(self.connect("list.0")) as adapter:
+            next_page, cursor = partial(adapter.list_l2_keys, self._name, 1000), None
+            while True:
+                page = next_page(cursor)
+                yield from (bytes.fromhex(entry.key.chunk_hash_hex) for entry in page.entries)
+                if not (cursor := page.next_page_token):
+                    return
+
+    def _config(self, writer: str) -> Mapping[str, Any]:
+        return self._given
+
+
+def place_of(settings: Settings) -> Place | None:
+    if address := settings.address:
+        return Configured(address.name, settings.pages) if settings.pages else Valkey(address)
+    return Folder(settings.folder / "pages") if settings.folder else None
+
+
+def _parse(config: Mapping[str, Any]) -> Any:
+    return get_l2_adapter_config_class(config["type"]).from_dict(dict(config))
