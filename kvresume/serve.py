@@ -8,14 +8,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import yaml
 
+from kvresume import plugin
+from kvresume.address import PASSWORD_VARIABLE, USERNAME_VARIABLE
 from kvresume.fragments import Flags, Fragment, flag_words
 from kvresume.launch import API_SERVER, LaunchError, connector_config
-from kvresume.settings import parse_settings
+from kvresume.settings import is_secret, parse_settings
 
-DEFAULT_FLAGS: Flags = {"host": "127.0.0.1", "enable-prompt-tokens-details": True}
+DEFAULT_FLAGS: Flags = {
+    "host": "127.0.0.1",
+    "enable-prompt-tokens-details": True,
+    "shutdown-timeout": 20,  # without it, SIGTERM ends the engine before queued saves
+}
 _TRANSFER = "kv-transfer-config"
 _SECRETS = {"api-key", "hf-token"}
 
@@ -40,6 +47,24 @@ def vllm_command(model: str, fragment: Fragment | None, user_words: Sequence[str
         theirs = _merged(ours, theirs)
         parse_settings(_transfer_object(theirs["kv_connector_extra_config"]))
     return [*_entry_point(), model, *words, f"--{_TRANSFER}", json.dumps(theirs)]
+
+
+def without_secrets(command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Moves the store's credentials to the environment, since vLLM logs its arguments."""
+    transfer, environment = json.loads(command[-1]), {}
+    if transfer["kv_connector"] == plugin.NAME:
+        settings = _transfer_object(transfer["kv_connector_extra_config"])
+        transfer["kv_connector_extra_config"] = settings
+        address = parse_settings(settings).address
+        if address and (parts := urlsplit(settings["store"])).password:
+            settings["store"] = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+            environment[USERNAME_VARIABLE] = address.username or ""
+            environment[PASSWORD_VARIABLE] = str(address.password)
+        for key, value in (pages := settings.get("pages") or {}).items():
+            if is_secret(key, value) and not value.startswith("${"):
+                name = f"KVRESUME_PAGES_{key.upper()}"
+                environment[name], pages[key] = value, f"${{{name}}}"
+    return [*command[:-1], json.dumps(transfer)], environment
 
 
 def printable(command: Sequence[str]) -> str:

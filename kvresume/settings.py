@@ -1,6 +1,7 @@
 """The settings that users give in ``kv_connector_extra_config``."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -57,11 +58,23 @@ def parse_duration(text: object) -> float:
     return float(found[1]) * _UNIT_SECONDS[found[2]]
 
 
+def _from_environment(value: object) -> object:
+    if not (isinstance(value, str) and (found := re.fullmatch(r"\$\{(\w+)\}", value))):
+        return value
+    if found[1] not in os.environ:
+        raise SettingsError(f"{found[1]} is not set in the environment")
+    return os.environ[found[1]]
+
+
+def is_secret(key: str, value: object) -> bool:
+    return isinstance(value, str) and bool(re.search("password|secret|token|access_key", key, re.I))
+
+
 def secrets_in(config: Mapping[str, Any]) -> Iterator[str]:
     for key, value in config.items():
         if isinstance(value, Mapping):
             yield from secrets_in(value)
-        elif isinstance(value, str) and re.search("password|secret|token|access_key", key, re.I):
+        elif is_secret(key, value):
             yield value
 
 
@@ -126,7 +139,7 @@ class Settings(BaseModel):
     def _has_a_type(cls, pages: dict[str, Any] | None) -> dict[str, Any] | None:
         if pages is not None and not isinstance(pages.get("type"), str):
             raise ValueError("no type")
-        return pages
+        return pages and {key: _from_environment(value) for key, value in pages.items()}
 
     @field_validator("status_port", mode="before")
     @classmethod
@@ -172,5 +185,5 @@ def _explain(key: str, value: object, cause: object) -> str:
         return f"kvresume has no setting {key!r}: {hint}The settings are {', '.join(fields)}"
     if key == "pages" or "@" in str(value) or "://" in str(value):
         value = "..."  # it may hold a password
-    detail = f", but {cause}" if isinstance(cause, AddressError) else ""
+    detail = f", but {cause}" if isinstance(cause, AddressError | SettingsError) else ""
     return str(bad_setting(key, value, f"{fields[key].description}{detail}"))

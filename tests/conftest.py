@@ -20,10 +20,27 @@ def model(tmp_path):
 
 
 @pytest.fixture
-def start(model, store):
+def redis(tmp_path, start):
+    from tests.rig.servers import Redis
+
+    with Redis(tmp_path / "redis") as server:
+        yield server
+        start.close_all()
+
+
+@pytest.fixture(params=["folder", "redis"])
+def shared(request, store):
+    """The settings of a store that engines can share."""
+    is_folder = request.param == "folder"
+    return {"store": str(store) if is_folder else request.getfixturevalue("redis").url}
+
+
+@pytest.fixture
+def start(model, store, tmp_path, monkeypatch):
     """Starts engines, and checks at the end that each has released everything."""
     from tests.rig.engine import Engine
 
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     with ExitStack() as engines:
 
         def start(settings=None, model=model, **options):
@@ -32,6 +49,7 @@ def start(model, store):
             engines.callback(engine.close)
             return engine
 
+        start.close_all = engines.close
         environment = dict(os.environ)  # making a config sets variables for the workers
         yield start
         os.environ.clear()

@@ -6,7 +6,7 @@ from vllm.v1.request import RequestStatus
 from kvresume.bridge import restores
 from kvresume.bridge.messages import Load
 from kvresume.bridge.states import State
-from kvresume.connectors.directory import sqlite
+from kvresume.connectors.directory import chains
 from kvresume.connectors.vllm import compat
 from tests.rig.config import BLOCK
 from tests.rig.engine import tokens
@@ -474,8 +474,8 @@ class TestCompleteLocalHit:
 
 def test_manifest_is_parsed_once_for_each_answer(start, monkeypatch):
     engine = start({"lookup_timeout": 100})
-    parsed, decode = [], sqlite.decode_manifest
-    monkeypatch.setattr(sqlite, "decode_manifest", lambda data: parsed.append(data) or decode(data))
+    parsed, decode = [], chains.decode_manifest
+    monkeypatch.setattr(chains, "decode_manifest", lambda data: parsed.append(data) or decode(data))
     request, make_room = waiter(engine)
     engine.step(40, seconds=1)
     assert len(parsed) == len(set(parsed)) == 2  # the reply's and its parent, the prompt's

@@ -3,7 +3,6 @@
 import resource
 import sqlite3
 import time
-from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +11,8 @@ from kvresume.bridge.messages import Load
 from kvresume.connectors.lmcache import objects
 from tests.rig.config import BLOCK
 from tests.rig.engine import tokens
-from tests.rig.faults import raises
+from tests.rig.faults import raises, set_aside
+from tests.rig.servers import eventually
 from tests.test_checkpoints import manifests
 
 BUFFER = {"host_mode": "buffer"}
@@ -129,10 +129,13 @@ def test_storing_resumes_when_the_folder_takes_writes_again(start, store, log):
     engine = start()
     engine.turn(tokens(20, seed=1))
     (store / "pages").rename(store / "away")
+    (store / "pages").touch()
     engine.stored_turn(tokens(70))
-    assert engine.status["saves"]["write_failed"] == 2
-    assert len(log.warnings("pages can't be written")) == 1
+    assert engine.status["saves"]["set_aside"] == 2
+    assert len(log.warnings()) == len(log.warnings("writes to the store are set aside")) == 1
+    (store / "pages").unlink()
     (store / "away").rename(store / "pages")
+    eventually(lambda: not set_aside(engine))
     assert engine.cached(engine.turn(engine.stored_turn(tokens(70)))) == 73
 
 
@@ -150,6 +153,7 @@ def test_read_that_hangs_ends_in_a_recompute_and_drops_nothing(start, store, mon
     assert engine.status["recomputed"]["load_failed"] == 4 * BLOCK
     assert engine.transfers().host.used_bytes > used_bytes  # the read may still write there
     del adapter.query_load_result
+    eventually(lambda: not set_aside(engine))
     engine.clear_gpu()
     assert engine.cached(engine.turn(prompt)) == len(prompt) - 1
 
@@ -176,9 +180,7 @@ def test_failed_read_of_a_whole_file_is_not_mistaken_for_damage(start, store):
     engine = start(BUFFER)
     prompt = conversation(engine, 2)
     listed = manifests(store)
-    adapter = engine.transfers().loader.store._adapter
-    query, nothing = adapter.query_load_result, SimpleNamespace(test=lambda index: False)
-    adapter.query_load_result = lambda task: None if query(task) is None else nothing
+    engine.transfers().loader.store._load = lambda items: [False] * len(items)
     assert engine.cached(engine.turn(prompt)) == 0
     assert engine.status["recomputed"]["load_failed"] == 4 * BLOCK
     assert manifests(store)[:2] == listed
@@ -208,6 +210,7 @@ def test_files_evicted_while_a_write_hangs_are_deleted_afterwards(start, store, 
         engine.turn(tokens(200, seed))
     monkeypatch.undo()
     del adapter.pop_completed_store_tasks
+    eventually(lambda: not set_aside(engine))
     engine.turn(tokens(100, seed=9))
     engine.drain()
     assert len(list(store.glob("pages/*.data"))) == len(engine.directory.tree.wanted_ids())
@@ -219,6 +222,7 @@ def test_lease_whose_release_failed_is_released_later(start, store):
     engine.directory._clean_up = raises(sqlite3.DatabaseError("injected"))
     assert engine.cached(engine.turn(prompt)) == 30 * BLOCK + 3
     del engine.directory._clean_up
+    eventually(lambda: not set_aside(engine))
     assert engine.cached(engine.turn(engine.stored_turn(tokens(40 * BLOCK, seed=1)))) > 0
 
 

@@ -8,7 +8,7 @@ from kvresume.bridge.keys import Prompt
 from kvresume.bridge.layout import Kind
 from kvresume.bridge.manifest import Checkpoint
 from kvresume.bridge.messages import Claim
-from kvresume.connectors.directory import sqlite
+from kvresume.connectors.directory import directory
 from tests.rig import layouts
 from tests.rig.config import BLOCK
 from tests.rig.engine import tokens
@@ -201,7 +201,7 @@ def test_repeated_lookup_keeps_a_checkpoint_that_newer_ones_hide(start, monkeypa
     look_up = partial(engine.directory.lookup, -1, prefixes, Claim(-1, 0), len(prompt) - 1)
     known, _ = look_up()
     engine.stored_turn(prompt[:80], reply=1)
-    monkeypatch.setattr(sqlite, "MAX_CANDIDATES", 1)
+    monkeypatch.setattr(directory, "MAX_CANDIDATES", 1)
     monkeypatch.setattr(Checkpoint, "is_whole", lambda *_: False)  # it lacks part of a window
     assert look_up()[0] is None
     assert look_up(known)[0] is known

@@ -13,10 +13,11 @@ MEMORY = {"store": "memory"}
 FOLDER = {"store_size": "1180KiB", "host_mode": "buffer"}
 
 
-@pytest.fixture(params=[MEMORY, FOLDER], ids=["memory", "folder"])
+@pytest.fixture(params=["memory", "folder", "redis"])
 def engine(tight, request):
-    engine = tight(request.param)
-    return engine
+    if request.param == "redis":
+        return tight(FOLDER | {"store": request.getfixturevalue("redis").url, "store_size": "1MiB"})
+    return tight(MEMORY if request.param == "memory" else FOLDER)
 
 
 def test_conversations_that_take_turns_keep_most_of_what_fits(engine):
@@ -139,7 +140,7 @@ def test_subagent_with_its_parents_session_header_does_not_evict_it(engine):
     assert parent.turn(after_seconds=3) == 0
 
 
-def test_conversation_that_was_running_in_a_dead_engine_gives_up_its_room(tight, store):
+def test_conversation_that_was_running_in_a_dead_engine_gives_up_its_room(tight):
     settings = {"store_size": "1180KiB", "host_mode": "buffer"}
     survivor, dying = tight(settings), tight(settings)
     talk = Talk(dying, 40, 1)
@@ -148,9 +149,8 @@ def test_conversation_that_was_running_in_a_dead_engine_gives_up_its_room(tight,
     dying.run_until(lambda: request.num_output_tokens > 8)
     other = Talk(survivor, 30, 2)
     assert [other.turn(after_seconds=100) for _ in range(2)][-1] > 0
-    (
-        store / "owners" / dying.directory.tree._owner
-    ).unlink()  # as the end of its lock would lead to
+    dying.directory.tree._lock._file.close()
+    survivor.ask(survivor.directory.keep_up)
     assert [other.turn(after_seconds=11) for _ in range(2)][-1] == 0
 
 

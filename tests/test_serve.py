@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 
 from kvresume.cli import app
 from kvresume.fragments import FOLDER, FragmentError, flag_words, fragment_for, load_fragments
+from kvresume.serve import vllm_command, without_secrets
+from kvresume.settings import parse_settings
 
 GLM = "zai-org/GLM-5.3-Flash"
 
@@ -169,3 +171,15 @@ def test_bad_fragment_names_its_file_and_field(tmp_path, old, new, message):
 def test_docs_have_the_table_that_the_fragments_give():
     docs = (Path(__file__).parents[1] / "docs" / "compatibility.md").read_text()
     assert f"\n\n{CliRunner().invoke(app, ['models']).stdout}\n" in docs
+
+
+def test_credentials_leave_the_command_line_for_the_environment(monkeypatch):
+    pages = {"type": "s3", "aws_secret_access_key": "hunter3"}
+    settings = {"store": "rediss://me:hunter%32@host/1?name=a", "pages": pages}
+    flags = ["--kv-transfer-config", json.dumps({"kv_connector_extra_config": settings})]
+    assert "hunter" not in serve("model", *flags).output
+    command, environment = without_secrets(vllm_command("model", None, flags))
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    moved = parse_settings(json.loads(command[-1])["kv_connector_extra_config"])
+    assert (moved.address, moved.pages) == (parse_settings(settings).address, pages)

@@ -2,12 +2,15 @@ from pathlib import Path
 
 import pytest
 
+from kvresume.address import RedisAddress
 from kvresume.settings import SettingsError, parse_settings
 
 
 @pytest.mark.parametrize(
     ("text", "size_bytes"),
-    [("20MiB", 20 * 2**20), ("16GB", 16 * 10**9), ("1.5 GiB", 3 * 2**29), (2**21, 2**21)],
+    [("20MiB", 20 * 2**20), ("16GB", 16 * 10**9), ("1.5 GiB", 3 * 2**29), (2**21, 2**21)]
+    + [(text, 2**34) for text in ("16G", "16 GiB", "16gib", "16Gi", " 16384M ")]
+    + [("16g", 16 * 10**9)],
 )
 def test_sizes(text, size_bytes):
     assert parse_settings({"host_memory": text}).host_memory == size_bytes
@@ -33,10 +36,11 @@ def test_status_port_can_be_switched_off(off):
         ("host_mode", "disk", "'cache' or 'buffer'"),
         *(("lookup_timeout", seconds, "seconds") for seconds in (0, "5s", float("inf"), True)),
         ("max_wait", -1, "seconds"),
+        *(("store_lifetime", time, "7d") for time in (0, "soon", "-1h", True, "1y")),
         ("admission", True, "'on', 'shadow' or 'off'"),
         *(("status_port", port, "'off'") for port in (70000, True, "http")),
         ("status_host", "", "host name"),
-        *(("store", store, "a folder or 'memory'") for store in ("", 5, "~nobody-of-this-name/kv")),
+        *(("store", store, "a folder, 'memory'") for store in ("", 5, "~nobody-of-this-name/kv")),
     ],
 )
 def test_bad_value_names_the_key_the_value_and_what_is_accepted(key, value, accepted):
@@ -56,10 +60,42 @@ def test_every_problem_is_reported_at_once():
         parse_settings({"zzz": 1, "max_wait": "x"})
 
 
-def test_url_is_refused_without_showing_its_password():
-    with pytest.raises(SettingsError, match=r"store='redis://\.\.\.'") as raised:
-        parse_settings({"store": "redis://user:hunter2@localhost"})
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("s3://user:hunter2@bucket", "its scheme"),
+        ("redis://:hunter2@", "no host"),
+        ("redis://:hunter2/x@host", "%2F"),
+        ("redis://user:hunter2", "port"),
+        ("redis://:hunter2@host/pages", "database number"),
+        ("redis://host?password=hunter2", "only options"),
+        ("redis://:hunter2@host/1?cluster=true", "only database 0"),
+        ("redis://:hunter2@host?name=a@b", "name takes"),
+        ("redis:/:hunter2@host", "a URL such as"),
+    ],
+)
+def test_bad_url_names_the_cause_and_not_the_password(url, cause):
+    with pytest.raises(SettingsError, match=cause) as raised:
+        parse_settings({"store": url})
     assert "hunter2" not in str(raised.value)
+
+
+def test_url_wins_over_the_environment(monkeypatch):
+    monkeypatch.setenv("KVRESUME_STORE_PASSWORD", "other")
+    settings = parse_settings({"store": "valkeys://me:hunter%32@[::1]:7000/2?name=a"})
+    assert settings.address == RedisAddress("::1", 7000, 2, True, False, "a", "me", "hunter2")
+    assert "hunter" not in f"{settings!r} {settings.address} {settings.address!r}"
+    assert parse_settings({"store": "redis://host"}).address.password == "other"
+
+
+def test_pages_take_values_from_the_environment(monkeypatch):
+    given = {"store": "redis://host", "pages": {"type": "s3", "aws_secret_access_key": "${KEY}"}}
+    with pytest.raises(SettingsError, match="KEY is not set"):
+        parse_settings(given)
+    monkeypatch.setenv("KEY", "hunter2")
+    assert parse_settings(given).pages["aws_secret_access_key"] == "hunter2"
+    with pytest.raises(SettingsError, match="needs a directory on Redis"):
+        parse_settings({"pages": given["pages"]})
 
 
 def test_buffer_mode_needs_a_folder():

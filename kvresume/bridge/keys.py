@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+MAX_CONVERSATION_CHARACTERS = 256
+
 
 @dataclass(frozen=True)
 class Media:
@@ -42,6 +44,8 @@ class Prompt:
     embeddings: Iterable[tuple[int, memoryview]] = ()
     """The position and bytes of each prompt embedding. It can be iterated more than once."""
     conversation: str | None = None
+    request: object = None
+    """The engine's own, in a save's prompt. KV events are made from it."""
 
     def with_tokens(self, tokens: list[int]) -> "Prompt":
         return replace(self, tokens=tokens)
@@ -68,6 +72,14 @@ def digest(*parts: object) -> bytes:
 def text_digest(text: str) -> bytes:
     """For clients' text, which JSON lets hold lone surrogates."""
     return hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+
+
+def conversation_name(session_id: str | None) -> str | None:
+    if session_id and not (
+        len(session_id) <= MAX_CONVERSATION_CHARACTERS and session_id.isprintable()
+    ):
+        return text_digest(session_id).hex()
+    return session_id
 
 
 class Prefixes:

@@ -2,7 +2,7 @@
 
 import typer
 
-from kvresume.cli import bench, serve, simulate, verify
+from kvresume.cli import bench, serve, simulate, store, verify
 
 app = typer.Typer(
     help="Resume agents' conversations on vLLM from checkpoints in LMCache storage.",
@@ -15,3 +15,4 @@ app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args
 )
 for command in (serve.models, verify.verify, bench.bench, simulate.simulate, bench.demo):
     app.command()(command)
+app.add_typer(store.app, name="store")

@@ -12,12 +12,15 @@ from kvresume.launch import LaunchError
 from kvresume.settings import SettingsError
 from kvresume.traces import TraceError
 
+_EXPECTED = FragmentError, LaunchError, ServerError, SettingsError, TraceError
+
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def plain_errors(*also: type[Exception]) -> Iterator[None]:
+    expected: tuple[type[Exception], ...] = (*_EXPECTED, *also)
     try:
         yield
-    except (FragmentError, LaunchError, ServerError, SettingsError, TraceError) as error:
+    except expected as error:
         typer.echo(f"kvresume: {error}", err=True)
         raise typer.Exit(1) from None
 

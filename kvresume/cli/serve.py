@@ -9,7 +9,7 @@ import typer
 from kvresume.cli.common import plain_errors
 from kvresume.fragments import fragment_for, load_fragments, support_table
 from kvresume.launch import NO_REPORTING, LaunchError
-from kvresume.serve import printable, vllm_command
+from kvresume.serve import printable, vllm_command, without_secrets
 
 
 def serve(
@@ -21,17 +21,19 @@ def serve(
     flags = [word for word in context.args if word != "--dry-run"]
     with plain_errors():
         fragment = fragment_for(model, load_fragments())
-        command = vllm_command(model, fragment, flags)
+        command, secrets = without_secrets(vllm_command(model, fragment, flags))
         if fragment:
             typer.echo(f"kvresume: {fragment.family}, tested: {fragment.tested}", err=True)
         else:
             typer.echo("kvresume: no preset for this model, so it gets the defaults", err=True)
+        if secrets:
+            typer.echo(f"kvresume: credentials go in {', '.join(secrets)}", err=True)
         typer.echo(printable(command))
         if dry_run or flags != context.args:
             return
         if importlib.util.find_spec("vllm") is None:
             raise LaunchError("vLLM is not installed in this environment")
-    os.execve(command[0], command, {**os.environ, **NO_REPORTING})
+    os.execve(command[0], command, {**os.environ, **NO_REPORTING, **secrets})
 
 
 def models() -> None:

@@ -126,7 +126,7 @@ class Engine(Core):
     def close(self) -> None:
         if self.directory:
             self.connector._side_loop.close()
-            self.side._store.directory.close()
+            self.side.storage.store.directory.close()
 
     def _shake_hands(self, host_bytes: int) -> None:
         handshakes = {

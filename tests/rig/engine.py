@@ -84,6 +84,10 @@ class Engine(Core):
     def directory(self):
         return self.side.service._directory
 
+    def ask(self, call):
+        """On the directory's thread, whose upkeep may be using the connection."""
+        return self.connector._side_loop.run(self.side.service.calls.run(call), 30)
+
     def transfers(self, rank=0):
         return self.workers[rank].worker_side.transfers
 
@@ -175,8 +179,9 @@ class Engine(Core):
         check_side_is_empty(self)
         assert len(self.side.saves._free_slots) == len(self.transfers().saver._slots)
         for rank in range(len(self.workers)):
-            objects = self.transfers(rank).host._objects
-            assert all(o.holds == o.id.startswith(b"slot") for o in objects.values())
+            objects = [*self.transfers(rank).host._objects.values()]
+            held = [o.id for o in objects if o.holds != o.id.startswith(b"slot")]
+            assert all(name.startswith(b"canary") for name in held)  # a probe may be running
 
     expected_failure = "none"
 

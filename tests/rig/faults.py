@@ -25,6 +25,11 @@ class Gate:
         self._open.set()
 
 
+def set_aside(engine):
+    engine.step()
+    return {tier: cause for tier, cause in engine.status["store"]["set_aside"].items() if cause}
+
+
 def raises(error):
     def fail(*_, **__):
         raise error

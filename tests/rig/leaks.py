@@ -13,13 +13,14 @@ def check_side_is_empty(engine):
     assert side.restores.num_copies == side.conversations.num_active == 0
     service, directory = side.service, side.service._directory
     assert not any((service._questions, service._leased, service._saves, service._tasks))
-    query = "SELECT 1 FROM leases WHERE owner = ?1 UNION SELECT 1 FROM standings WHERE "
-    rows = directory.tree._db.execute(
-        query + "(owner, until) = (?1, ?2)", (directory.tree._owner, math.inf)
-    )
-    assert not rows.fetchall()
-    assert not directory._writing
-    check_directory(directory)
+    if directory.health.cause:
+        return
+    assert not any((directory._writing, directory._holders, directory._released))
+    if engine.status["store"]["kind"] != "redis":
+        query = "SELECT 1 FROM leases WHERE owner = ?1 UNION SELECT 1 FROM standings WHERE "
+        query += "(owner, until) = (?1, ?2)"
+        assert not directory.tree._db.execute(query, (directory.tree._owner, math.inf)).fetchall()
+        check_directory(directory)
 
 
 def check_directory(directory):

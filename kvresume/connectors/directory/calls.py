@@ -37,9 +37,14 @@ retry_when_busy = tenacity.retry(
 
 class Calls:
     def __init__(
-        self, directory: Directory, loop: asyncio.AbstractEventLoop, thread: JobThread
+        self,
+        directory: Directory,
+        loop: asyncio.AbstractEventLoop,
+        thread: JobThread,
+        keep_up: Callable[[], None],
     ) -> None:
         self._directory = directory
+        self._upkeep_call = keep_up
         self._health = directory.health
         self._loop = loop
         self._thread = thread
@@ -116,6 +121,6 @@ class Calls:
 
     async def _keep_up(self) -> None:
         try:
-            await self.ask(self._directory.keep_up)
+            await self.ask(self._upkeep_call)
         except (OSError, sqlite3.Error):
             await self.run(self._health.probe_if_due, self._directory.probe)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from kvresume.bridge.accounting import SaveOutcome
 from kvresume.bridge.keys import Prefixes, Prompt
@@ -40,6 +40,14 @@ from kvresume.connectors.thread import JobThread
 WARNING_SECONDS = 30.0
 
 
+class Watcher(Protocol):
+    """Its calls come on the directory's thread."""
+
+    def stored(self, prompt: Prompt, prefixes: Prefixes) -> None: ...
+
+    def keep_up(self) -> None: ...
+
+
 @dataclass
 class _Save:
     task: asyncio.Task[None]
@@ -57,6 +65,7 @@ class DirectoryService:
         thread: JobThread,
         reply: Callable[[DirectoryEvent], None],
         cached_layout: Layout | None,
+        watcher: Watcher | None,
     ) -> None:
         """``prefixes_of`` returns None for a prompt that mustn't be cached.
 
@@ -68,7 +77,8 @@ class DirectoryService:
         self._loop = loop
         self._reply = reply
         self.thread = thread
-        self.calls = Calls(directory, loop, thread)
+        self._watcher = watcher
+        self.calls = Calls(directory, loop, thread, self._keep_up)
         self._tasks: set[asyncio.Task[None]] = set()
         self._questions: dict[int, asyncio.Task[None]] = {}  # by holder
         self._leased: set[int] = set()
@@ -119,6 +129,11 @@ class DirectoryService:
                 case Abandon(save_id) if save_id in self._saves:
                     self._saves.pop(save_id).task.cancel()
 
+    def _keep_up(self) -> None:
+        self._directory.keep_up()
+        if self._watcher:
+            self._watcher.keep_up()
+
     def _catch_up(self) -> None:
         self._is_catching_up = False
         self._directory.catch_up()
@@ -166,13 +181,17 @@ class DirectoryService:
             answer = await self._plan(manifest_id, prefixes, command)
             if isinstance(answer, SaveOutcome):
                 outcome = answer
-                return
-            plan = answer
-            self._writers[plan.first_key] = asyncio.Event()
-            is_whole = plan.entry.end.num_tokens == prefixes.num_tokens
-            self._reply(Planned(command.save_id, manifest_id, plan.blocks, is_whole))
-            published = await self.calls.ask(self._directory.publish, plan, prefixes, await pages)
-            outcome = SaveOutcome.PUBLISHED if published else SaveOutcome.PARENT_GONE
+            else:
+                plan = answer
+                self._writers[plan.first_key] = asyncio.Event()
+                is_whole = plan.entry.end.num_tokens == prefixes.num_tokens
+                self._reply(Planned(command.save_id, manifest_id, plan.blocks, is_whole))
+                is_listed = await self.calls.ask(
+                    self._directory.publish, plan, prefixes, await pages
+                )
+                outcome = SaveOutcome.PUBLISHED if is_listed else SaveOutcome.PARENT_GONE
+            if self._watcher and outcome in (SaveOutcome.PUBLISHED, SaveOutcome.ALREADY_STORED):
+                await self.calls.ask(self._watcher.stored, command.prompt, prefixes)
         finally:
             # A cancelled call may have planned it without our seeing that.
             if prefixes and outcome in (SaveOutcome.DIRECTORY_ERROR, SaveOutcome.PARENT_GONE):

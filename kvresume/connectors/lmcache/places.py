@@ -4,6 +4,7 @@ import errno
 import logging
 import re
 import shutil
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
@@ -42,6 +43,14 @@ class _Complaints(logging.Filter):
 
 
 _complaints = _Complaints()
+
+
+def _note_unraisable(report: Any, usual: Callable[[Any], object] = sys.unraisablehook) -> None:
+    """The S3 adapter raises in its callbacks, which would print a traceback for each key."""
+    if type(report.object).__module__.startswith("awscrt"):
+        _complaints.last = str(report.exc_value)
+    else:
+        usual(report)
 
 
 class Place(ABC):
@@ -168,6 +177,7 @@ class Configured(Place):
     def __init__(self, name: str, config: Mapping[str, Any]) -> None:
         super().__init__(name, secrets_in(config))
         self._given = config
+        sys.unraisablehook = _note_unraisable
         try:
             _parse(config)
         except (ValueError, TypeError, KeyError, ImportError) as error:

@@ -131,7 +131,7 @@ class Checkpoints:
         if running.namespace != self._namespace.key or num_tokens <= running.saved_tokens:
             return
         request = running.request
-        prompt = prompt_of(request, num_tokens, running.namespace)
+        prompt = replace(prompt_of(request, num_tokens, running.namespace), request=request)
         claim, now = running.claim, self._clock()
         if claim.turn == 0 and num_tokens <= compat.branch_tokens(request):
             claim = replace(claim, turn=None)  # such as a system prompt, which others start from

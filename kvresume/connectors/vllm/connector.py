@@ -81,7 +81,7 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
             if side_loop:
                 side_loop.run(self.status_server.close(), STATUS_SECONDS)
                 if self.scheduler_side:
-                    self.scheduler_side.close()
+                    self.scheduler_side.storage.close()
                 side_loop.close()
         except Exception:
             logger.exception("shutdown was not clean")
@@ -138,9 +138,11 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
             self._off_reason = str(error)
             logger.warning("checkpoints are off: %s", self._off_reason)
             return
-        from kvresume.connectors.vllm.scheduler_side import Engine, SchedulerSide
+        from kvresume.connectors.vllm.scheduler_side import SchedulerSide
 
-        engine = Engine(self._config, self._support, layout, ranks, self._pool, self._manager)
+        engine = startup.Engine(
+            self._config, self._support, layout, ranks, self._pool, self._manager
+        )
         assert self._side_loop
         self.scheduler_side = SchedulerSide(
             self.settings,
@@ -218,6 +220,10 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
 
     def has_pending_push_work(self) -> bool:
         return self._guarded(lambda side: side.needs_steps(), False)
+
+    def take_events(self) -> list[Any]:
+        announcer = self.scheduler_side and self.scheduler_side.storage.announcer
+        return announcer.take() if announcer else []
 
     def reset_cache(self) -> bool:
         self._guarded(lambda side: side.reset(), None)

@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from kvresume.bridge.keys import Adapter, Media, Prompt, text_digest
-
-MAX_CONVERSATION_CHARACTERS = 256
+from kvresume.bridge.keys import Adapter, Media, Prompt, conversation_name
 
 
 @dataclass(frozen=True)
@@ -50,17 +48,9 @@ def prompt_of(request: Any, num_tokens: int, namespace: bytes) -> Prompt:
         embeddings=()
         if embeddings is None
         else _Embeddings(embeddings, getattr(request, "prompt_is_token_ids", None)),
-        conversation=_conversation(getattr(request, "session_id", None)),
+        conversation=conversation_name(getattr(request, "session_id", None)),
     )
 
 
 def _adapter(lora: Any) -> Adapter:
     return Adapter(lora.lora_int_id, lora.lora_path, getattr(lora, "load_inplace", False))
-
-
-def _conversation(session_id: str | None) -> str | None:
-    if session_id and not (
-        len(session_id) <= MAX_CONVERSATION_CHARACTERS and session_id.isprintable()
-    ):
-        return text_digest(session_id).hex()
-    return session_id

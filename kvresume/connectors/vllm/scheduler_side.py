@@ -3,7 +3,6 @@
 Nothing here blocks once the engine has started.
 """
 
-import queue
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,13 +13,11 @@ from kvresume.bridge.admission import RestoreAdmission
 from kvresume.bridge.conversations import Conversation, Conversations
 from kvresume.bridge.hints import parse_hints
 from kvresume.bridge.keys import Prompt
-from kvresume.bridge.layout import Layout
 from kvresume.bridge.line import Line
 from kvresume.bridge.lookups import Lookups
 from kvresume.bridge.messages import (
     Copied,
     Delete,
-    DirectoryEvent,
     Evicted,
     Keep,
     Loaded,
@@ -37,8 +34,6 @@ from kvresume.bridge.restores import Restores
 from kvresume.bridge.saves import Saves
 from kvresume.bridge.waits import Waits
 from kvresume.bridge.warm import WarmSet
-from kvresume.connectors.directory.service import DirectoryService
-from kvresume.connectors.directory.store import open_store
 from kvresume.connectors.log import logger
 from kvresume.connectors.loop import SideLoop
 from kvresume.connectors.thread import JobThread
@@ -46,27 +41,14 @@ from kvresume.connectors.vllm import compat
 from kvresume.connectors.vllm.checkpoints import Checkpoints
 from kvresume.connectors.vllm.gate import Gate, Verdict
 from kvresume.connectors.vllm.ledger import Ledger
-from kvresume.connectors.vllm.namespace import Namespace
 from kvresume.connectors.vllm.pins import Pins
 from kvresume.connectors.vllm.preemption import unlist_unwritten_on_preemption
 from kvresume.connectors.vllm.prefills import Prefills
 from kvresume.connectors.vllm.prompts import is_cacheable, prompt_of
-from kvresume.connectors.vllm.wire import RankReady, RankState, StepReports
+from kvresume.connectors.vllm.startup import Engine
+from kvresume.connectors.vllm.storage import Storage
+from kvresume.connectors.vllm.wire import StepReports
 from kvresume.settings import Settings
-
-CLOSE_SECONDS = 2.0
-
-
-@dataclass(frozen=True)
-class Engine:
-    """What vLLM has handed to the connector by the end of its start-up."""
-
-    vllm_config: Any
-    support: compat.Support
-    layout: Layout
-    ranks: Sequence[RankReady]
-    pool: Any
-    manager: Any | None
 
 
 @dataclass
@@ -94,41 +76,20 @@ class SchedulerSide:
         self._settings = settings
         self._engine = engine
         self._manager = engine.manager if engine.support.has("reservations") else None
-        self._side_loop = side_loop
         self._outbox = outbox
         self._counters = counters
         self._clock = clock
-        self._inbox: queue.SimpleQueue[DirectoryEvent] = queue.SimpleQueue()
         self._requests: dict[str, _Tracked] = {}
         self._stalling = False
-        self._ranks: dict[int, RankState] = {}
 
-        self._store = open_store(
-            settings,
-            min(rank.budget.object_room_bytes for rank in engine.ranks),
-            engine.layout,
-            str(engine.vllm_config.model_config.served_model_name),
-            clock,
-            lambda object_ids: self._inbox.put(Evicted(object_ids)),
-        )
-        is_lasting = self._store.kind != "memory"
-        if is_lasting:
-            outbox.workers.append(UseStore(self._store.owner))
-        formats = [rank.page_format for rank in engine.ranks]
-        self._namespace = Namespace(engine.vllm_config, engine.layout, formats, self._store.digests)
-        directory = self._store.directory
-        keeps_copies = is_lasting and settings.host_mode == "cache"
-        self.service = DirectoryService(
-            directory,
-            self._namespace.prefixes_of,
-            side_loop.loop,
-            thread,
-            self._inbox.put,
-            engine.layout if keeps_copies else None,
-        )
+        self.storage = storage = Storage(settings, engine, side_loop, thread, clock)
+        self.service, self._namespace = storage.service, storage.namespace
+        directory = storage.store.directory
+        if storage.is_lasting:
+            outbox.workers.append(UseStore(storage.store.owner))
         store_blocks, pool_blocks = directory.capacity_blocks, engine.pool.num_gpu_blocks - 1
         self.conversations = Conversations(
-            engine.layout, store_blocks, outbox, counters, tell_workers=keeps_copies
+            engine.layout, store_blocks, outbox, counters, tell_workers=storage.keeps_copies
         )
         self.prefills = Prefills()
         self.pins = Pins(engine.pool)
@@ -148,7 +109,7 @@ class SchedulerSide:
         )
         num_slots = min(rank.budget.num_slots for rank in engine.ranks)
         # Ranks share a store, but not their host memory.
-        writers = engine.layout.writers if is_lasting else None
+        writers = engine.layout.writers if storage.is_lasting else None
         self.saves = Saves(engine.layout, num_slots, writers, outbox, counters)
         self.checkpoints = Checkpoints(
             engine.layout,
@@ -270,7 +231,7 @@ class SchedulerSide:
 
     def worker_reports(self, step: StepReports) -> None:
         now = self._clock()
-        self._ranks = self._ranks | step.ranks
+        self.storage.ranks = self.storage.ranks | step.ranks
         for report in step.reports:
             match report:
                 case PartlyCopied():
@@ -307,7 +268,7 @@ class SchedulerSide:
         return self._engine.vllm_config.lora_config is None and self.pins.withholds_any()
 
     def needs_steps(self) -> bool:
-        return bool(len(self.saves) or self._outbox.workers or not self._inbox.empty())
+        return bool(len(self.saves) or self._outbox.workers or self.storage.has_news)
 
     def reset(self) -> None:
         self._namespace.move()
@@ -324,6 +285,8 @@ class SchedulerSide:
         statuses = (tracked.request.status.name for tracked in self._requests.values())
         if succeeded:
             self._namespace.resume()
+            if self.storage.announcer:
+                self.storage.announcer.clear()
         elif "RUNNING" not in statuses:
             self._namespace.suspend()
             logger.warning("a cache reset was refused: the store is set aside until one succeeds")
@@ -332,14 +295,13 @@ class SchedulerSide:
 
     def status(self) -> dict[str, Any]:
         """Safe to call from another thread."""
-        layout, ranks = self._engine.layout, self._ranks.values()
+        layout = self._engine.layout
         return {
             "waiting": self.restores.waiters(self._clock()),
             "reservations": self.line.enforces,
             "copies_in_flight": self.restores.num_copies,
             "saves_pending": len(self.saves),
             "conversations": len(self.conversations),
-            "namespace": {"id": self._namespace.key[:8].hex(), "private": self._namespace.private},
             "layout": {
                 "groups": [
                     {"kind": g.kind, "block_tokens": g.block_tokens, "reach_tokens": g.reach_tokens}
@@ -349,31 +311,13 @@ class SchedulerSide:
                 "ranks": layout.num_ranks,
                 "pool_blocks": self._engine.pool.num_gpu_blocks,
             },
-            "store": {
-                "kind": self._store.kind,
-                "used_bytes": self._store.directory.used_bytes,
-                "capacity_bytes": self._store.capacity_bytes,
-                "set_aside": {
-                    "directory": self._store.directory.health.cause,
-                    "reads": next(filter(None, (rank.reads_cause for rank in ranks)), None),
-                    "writes": next(filter(None, (rank.writes_cause for rank in ranks)), None),
-                },
-            },
-            "host_memory": {
-                "mode": self._settings.host_mode,
-                "used_bytes": sum(rank.host_used_bytes for rank in ranks),
-                "capacity_bytes": int(self._settings.host_memory),
-            },
-        }
+        } | self.storage.status()
 
     def step_aside(self) -> None:
         """Leave vLLM as it would be without us."""
         if self._gate:
             self._gate.remove()
         self.pins.unpin_all()
-
-    def close(self) -> None:
-        self._side_loop.run(self.service.close(CLOSE_SECONDS), 3 * CLOSE_SECONDS)
 
     def _conversation_of(self, request: Any, prompt: Prompt) -> Conversation:
         hints, num_ignored = parse_hints(getattr(request, "kv_transfer_params", None))
@@ -420,8 +364,9 @@ class SchedulerSide:
         self._flush()
 
     def _receive(self) -> None:
-        while not self._inbox.empty():
-            match event := self._inbox.get():
+        inbox = self.storage.inbox
+        while not inbox.empty():
+            match event := inbox.get():
                 case Planned():
                     self.saves.planned(event)
                 case SaveEnded():

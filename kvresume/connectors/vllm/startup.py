@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from kvresume.bridge.layout import Kind, Layout, Writers
@@ -13,6 +14,18 @@ from kvresume.connectors.vllm.wire import RankReady, RankUnable
 
 class UnsupportedError(Exception):
     """Why checkpoints must be off."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What vLLM has handed to the connector by the end of its start-up."""
+
+    vllm_config: Any
+    support: compat.Support
+    layout: Layout
+    ranks: Sequence[RankReady]
+    pool: Any
+    manager: Any | None
 
 
 def ready_ranks(

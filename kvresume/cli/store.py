@@ -1,0 +1,166 @@
+"""``kvresume store``."""
+
+import json
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from kvresume.cli.common import AsJson, plain_errors
+from kvresume.cli.text import ago, new_table, plain, size
+from kvresume.launch import NO_REPORTING
+from kvresume.settings import SettingsError, parse_duration, parse_settings
+
+if TYPE_CHECKING:
+    from kvresume.upkeep import Selection, Upkeep
+
+app = typer.Typer(help="Look after a store, also beside running engines.", no_args_is_help=True)
+
+
+def _duration(text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+Store = Annotated[
+    str | None, typer.Option(envvar="KVRESUME_STORE", help="A folder or URL, as in the setting.")
+]
+Pages = Annotated[
+    str | None, typer.Option(envvar="KVRESUME_PAGES", help="The pages setting, as JSON.")
+]
+Conversation = Annotated[str | None, typer.Option(help="A session_id, or a name that list shows.")]
+Salt = Annotated[str | None, typer.Option(help="A cache_salt, as clients send it.")]
+Model = Annotated[str | None, typer.Option(help="A served model's name.")]
+Age = Annotated[
+    float | None,
+    typer.Option(parser=_duration, metavar="TIME", help="Unused for this long: 90m, 12h, 7d."),
+]
+
+
+@contextmanager
+def _opened(store: str | None, pages: str | None) -> Iterator["Upkeep"]:
+    # LMCache would otherwise pin memory through a GPU that an engine has filled.
+    os.environ.update(NO_REPORTING, CUDA_VISIBLE_DEVICES="")
+    os.environ.setdefault("LMCACHE_LOG_LEVEL", "ERROR")
+    with plain_errors(OSError):
+        try:
+            given = {"store": store, "pages": pages and json.loads(pages)}
+        except ValueError as error:
+            raise SettingsError(f"--pages isn't JSON: {error}") from None
+        settings = parse_settings({key: value for key, value in given.items() if value is not None})
+        from kvresume.upkeep import open_upkeep
+
+        with open_upkeep(settings) as upkeep:
+            yield upkeep
+
+
+def _selection(*filters: Any) -> "Selection":
+    from kvresume.upkeep import Selection
+
+    return Selection(*filters)
+
+
+@app.command("list")
+def list_(
+    store: Store = None,
+    pages: Pages = None,
+    conversation: Conversation = None,
+    salt: Salt = None,
+    model: Model = None,
+    older_than: Age = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the stored conversations, latest first."""
+    with _opened(store, pages) as upkeep:
+        listings = upkeep.select(_selection(conversation, salt, model, older_than))
+    grouped = defaultdict(list)
+    for listing in listings:
+        grouped[listing.conversation, listing.model, listing.salt].append(listing)
+    rows: list[dict[str, Any]] = [
+        {
+            "conversation": name,
+            "model": model_name,
+            "salt_sha256": digest and digest.hex(),
+            "checkpoints": len(own),
+            "tokens": max(one.kept_tokens for one in own),
+            "bytes": sum(one.size_bytes for one in own),
+            "used_at": max(one.used_at for one in own),
+        }
+        for (name, model_name, digest), own in grouped.items()
+    ]
+    rows.sort(key=lambda row: row["used_at"], reverse=True)
+    if as_json:
+        typer.echo(json.dumps(rows, indent=2))
+        return
+    table = new_table("conversation", "model", "salt", ">tokens", ">size", ">last used")
+    for row in rows:
+        names = (plain(row[key]) for key in ("conversation", "model"))
+        figures = f"{row['tokens']:,}", size(row["bytes"]), ago(time.time() - row["used_at"])
+        table.add_row(*names, (row["salt_sha256"] or "")[:8], *figures)
+    Console().print(table)
+    total = size(sum(row["bytes"] for row in rows))
+    typer.echo(f"conversations: {len(rows):,}, checkpoints: {len(listings):,}, pages: {total}")
+
+
+@app.command()
+def check(
+    store: Store = None,
+    pages: Pages = None,
+    repair: Annotated[bool, typer.Option("--repair", help="Drop what is damaged.")] = False,
+) -> None:
+    """Read every manifest and page against its checksum. Exits with 1 if damage remains."""
+    with _opened(store, pages) as upkeep:
+        listings, console = upkeep.select(_selection()), Console(stderr=True)
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+            task = progress.add_task("checking", total=len(listings))
+            damage = upkeep.check(listings, lambda: progress.advance(task))
+        for one in damage:
+            place = f"{one.listing.conversation!r} from token {one.listing.start_tokens}"
+            typer.echo(f"{'dropped' if repair else 'damaged'}: {place}: {one.cause}")
+            if repair:
+                upkeep.drop(one.listing)
+    typer.echo(f"checkpoints checked: {len(listings):,}, damaged: {len(damage):,}")
+    raise typer.Exit(bool(damage) and not repair)
+
+
+@app.command()
+def collect(store: Store = None, pages: Pages = None) -> None:
+    """Remove what dead engines left, and objects that no checkpoint lists."""
+    with _opened(store, pages) as upkeep:
+        count = upkeep.collect()
+    if count is None:
+        typer.echo("removed what dead engines left. This adapter can't list, so other orphans stay")
+    else:
+        typer.echo(f"orphaned objects removed: {count:,}")
+
+
+@app.command()
+def delete(
+    store: Store = None,
+    pages: Pages = None,
+    conversation: Conversation = None,
+    salt: Salt = None,
+    model: Model = None,
+    older_than: Age = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every checkpoint.")] = False,
+) -> None:
+    """Delete the checkpoints that meet all the filters. Exits with 1 if some are in use."""
+    filters = conversation, salt, model, older_than
+    if everything == any(value is not None for value in filters):
+        raise typer.BadParameter("give --conversation, --salt, --model or --older-than, or --all")
+    with _opened(store, pages) as upkeep:
+        deletion = upkeep.delete(_selection(*filters))
+    typer.echo(f"checkpoints deleted: {deletion.num_deleted:,} ({size(deletion.freed_bytes)})")
+    if deletion.num_shared:
+        typer.echo(f"kept because others start with them: {deletion.num_shared:,}")
+    if deletion.num_in_use:
+        typer.echo(f"in use by requests, so run this again: {deletion.num_in_use:,}")
+        raise typer.Exit(1)

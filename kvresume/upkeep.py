@@ -1,0 +1,193 @@
+"""``kvresume store``: lists, checks, collects and deletes, as one more user of the directory."""
+
+import sqlite3
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+from kvresume.bridge.keys import conversation_name, text_digest
+from kvresume.bridge.manifest import ManifestError, Page, decode_manifest
+from kvresume.connectors.directory.calls import retry_when_busy
+from kvresume.connectors.directory.redis.tree import RedisTree
+from kvresume.connectors.directory.sqlite.folder import FILE_NAME, FolderTree
+from kvresume.connectors.directory.tree import DirectoryError, Link, Listing
+from kvresume.connectors.health import Health
+from kvresume.connectors.lmcache.host import HostMemory
+from kvresume.connectors.lmcache.objects import ObjectStore, StoreHealth
+from kvresume.connectors.lmcache.places import place_of
+from kvresume.connectors.transfers.caretaker import delete_surely
+from kvresume.connectors.transfers.loader import checksum
+from kvresume.settings import Settings
+
+MAX_OBJECT_BYTES = 2**30
+_NO_CAP_BYTES = 2**52
+_DELETES_PER_CALL = 256
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A checkpoint must meet all that are given."""
+
+    conversation: str | None = None
+    salt: str | None = None
+    model: str | None = None
+    unused_seconds: float | None = None
+
+    def takes(self, listing: Listing, now: float) -> bool:
+        return (
+            (
+                self.conversation is None
+                or conversation_name(self.conversation) == listing.conversation
+            )
+            and (self.salt is None or text_digest(self.salt) == listing.salt)
+            and self.model in (None, listing.model)
+            and (self.unused_seconds is None or now - listing.used_at >= self.unused_seconds)
+        )
+
+
+@dataclass(frozen=True)
+class Deletion:
+    freed_bytes: int
+    num_deleted: int
+    num_in_use: int
+    """Running requests are reading these, or checkpoints that extend them."""
+    num_shared: int
+    """Other checkpoints start with these. What only they had is gone."""
+
+
+@dataclass(frozen=True)
+class Damage:
+    listing: Listing
+    cause: str
+
+
+class Upkeep:
+    def __init__(self, settings: Settings, resources: ExitStack) -> None:
+        self._owner, self._resources = uuid.uuid4().hex, resources
+        self.tree: RedisTree | FolderTree
+        if address := settings.address:
+            self.tree = RedisTree(
+                address, self._owner, _NO_CAP_BYTES, 0, time.monotonic, may_create=False
+            )
+        elif settings.folder and (settings.folder / FILE_NAME).is_file():
+            open_tree = retry_when_busy(FolderTree)
+            self.tree = open_tree(settings.folder, self._owner, _NO_CAP_BYTES, 0, time.monotonic)
+        else:
+            raise DirectoryError(f"there is no store in {settings.folder or settings.store}")
+        resources.enter_context(closing(self.tree))
+        place = place_of(settings)
+        assert place
+        self._place = place
+
+    def select(self, selection: Selection) -> list[Listing]:
+        """Children come before their parents."""
+        now = time.time()
+        taken = [listing for listing in self.tree.listing() if selection.takes(listing, now)]
+        return sorted(taken, key=lambda listing: listing.start_tokens, reverse=True)
+
+    def delete(self, selection: Selection) -> Deletion:
+        chosen = self.select(selection)
+        for listing in chosen:
+            self._delete_objects(self.tree.retire(listing.id))
+        after = {listing.id: listing for listing in self.tree.listing()}
+        left = {listing.id for listing in chosen} & after.keys()
+        leased = [listing.id for listing in after.values() if listing.is_leased]
+        in_use = left & {x.id for one in leased for x in self.tree.chain(one, with_manifests=False)}
+        freed_bytes = sum(one.size_bytes for one in chosen) - sum(after[i].size_bytes for i in left)
+        return Deletion(freed_bytes, len(chosen) - len(left), len(in_use), len(left - in_use))
+
+    def collect(self) -> int | None:
+        """Returns how many orphans it removed, or None if the pages' adapter can't list them."""
+        if isinstance(self.tree, FolderTree):
+            return self.tree.recover()
+        self.tree.forget_dead_engines()
+        try:
+            orphans = self._place.orphans(self.tree.wanted_ids)
+        except NotImplementedError:
+            orphans = None
+        self._delete_objects(orphans or [])
+        self.tree.empty_trash(self._delete_objects, is_all=True)
+        return None if orphans is None else len(orphans)
+
+    def check(self, listings: Sequence[Listing], done: Callable[[], object]) -> list[Damage]:
+        """Read each manifest and page against its checksum."""
+        unchecked, listed = {listing.id: listing for listing in listings}, self.tree.wanted_ids()
+        faults = []
+        for tip in listings:
+            links = self.tree.chain(tip.id, with_manifests=True) if tip.id in unchecked else []
+            for link, parent in zip(links, [*links[1:], None], strict=False):
+                if listing := unchecked.pop(link.id, None):
+                    faults += [(listing, *fault) for fault in self._faults(link, parent, listed)]
+                    done()
+        # What an engine has evicted meanwhile is not damage.
+        listed = self.tree.wanted_ids() | {listing.id for listing in self.tree.listing()}
+        causes = {listing: cause for listing, lost_id, cause in faults if lost_id in listed}
+        return [Damage(*entry) for entry in causes.items()]
+
+    def drop(self, listing: Listing) -> None:
+        self._delete_objects(self.tree.drop(listing.id))
+
+    def _faults(
+        self, link: Link, parent: Link | None, listed: set[bytes]
+    ) -> Iterator[tuple[bytes, str]]:
+        try:
+            manifest = decode_manifest(link.manifest)
+            place = link.id, parent and parent.id, link.start_tokens
+            if (manifest.id, manifest.parent, manifest.start_tokens) != place:
+                raise ManifestError("it is listed in the wrong place")
+        except ManifestError as error:
+            yield link.id, f"its manifest: {error}"
+            return
+        objects: dict[tuple[bytes, int], set[Page]] = defaultdict(set)
+        for page in (p for group in manifest.groups for pages in group.ranks for p in pages):
+            if page.object_id in listed:  # else its tail was evicted
+                objects[page.object_id, page.object_bytes].add(page)
+        for (object_id, size_bytes), pages in objects.items():
+            if cause := self._object_fault(object_id, size_bytes, pages):
+                yield object_id, cause
+
+    def _object_fault(self, object_id: bytes, size_bytes: int, pages: set[Page]) -> str | None:
+        host = self._host
+        item = 0 < size_bytes <= MAX_OBJECT_BYTES and host.allocate(object_id, size_bytes, 0)
+        if not item:
+            return "its manifest gives an object a size past the limit"
+        try:
+            if not self._objects.read([item])[0]:
+                return "an object is missing or short"
+            if any(checksum(item.data[p.offset :][: p.length]) != p.checksum for p in pages):
+                return "a page fails its checksum"
+            return None
+        finally:
+            host.delete([object_id])
+            host.release([item])
+
+    def _delete_objects(self, object_ids: list[bytes]) -> None:
+        for start in range(0, len(object_ids), _DELETES_PER_CALL):
+            delete_surely(self._objects, object_ids[start : start + _DELETES_PER_CALL])
+
+    @cached_property
+    def _host(self) -> HostMemory:
+        # Only what an object fills is ever touched.
+        host = HostMemory(MAX_OBJECT_BYTES + 2**20, time.monotonic, keep_copies=False)
+        self._resources.callback(host.close)
+        return host
+
+    @cached_property
+    def _objects(self) -> ObjectStore:
+        health = StoreHealth(Health("reads are"), Health("writes are"))
+        objects = ObjectStore(self._place, f"{self._owner}.0", self._host, health)
+        return self._resources.enter_context(closing(objects))
+
+
+@contextmanager
+def open_upkeep(settings: Settings) -> Iterator[Upkeep]:
+    """Raises ``OSError``, with no secret in its text."""
+    try:
+        with ExitStack() as resources:
+            yield Upkeep(settings, resources)
+    except sqlite3.Error as error:
+        raise DirectoryError(f"the directory in {settings.folder} failed: {error}") from None
