@@ -18,7 +18,9 @@ SIMULATE = OMP_NUM_THREADS=1 .venv/bin/python -m sim
 SEEDS ?= 10000
 FAST_TESTS = OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 tests
 
-.PHONY: env demo test lint bench simulate admission-bench
+SERVERS = redis-server valkey-server rclone
+
+.PHONY: env servers browser crashes demo test lint bench simulate admission-bench
 
 env: $(INSTALLED)
 
@@ -36,25 +38,42 @@ $(NEWEST_VLLM)/.installed: | $(INSTALLED)
 	$(UV) pip install --system-certs --python .venv --no-deps --target $(NEWEST_VLLM) vllm==$(NEWEST)
 	touch $@
 
+# The tests take each program from .tools or else from the PATH.
+servers:
+	@for name in $(SERVERS); do \
+		test -x .tools/$$name/bin/$$name || command -v $$name >/dev/null \
+		|| micromamba create -y -q -p $(CURDIR)/.tools/$$name -c conda-forge $$name \
+		|| { echo "Install $$name, or micromamba to get it from conda-forge"; exit 1; }; \
+	done
+
+browser:
+	@command -v chromium >/dev/null \
+	|| { test $$(id -u) = 0 && apt-get update -qq && apt-get install -y -qq chromium >/dev/null; } \
+	|| { echo "Install chromium, for the tests of the live page"; exit 1; }
+
 demo: env
 	.venv/bin/kvresume demo
 
-test: env $(NEWEST_VLLM)/.installed
+test: env servers browser $(NEWEST_VLLM)/.installed
 	$(FAST_TESTS)
 	$(ON_NEWEST) $(FAST_TESTS)
 	$(SIMULATE) --seeds 260
 	$(ON_NEWEST) $(SIMULATE) --seeds 130 --first 260
 	.venv/bin/pytest e2e
 
+crashes: env servers
+	KILLS=200 OMP_NUM_THREADS=1 .venv/bin/pytest tests/test_crashes.py -k killed -s
+
 lint: env
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-bench: env
+bench: env servers
 	OMP_NUM_THREADS=1 .venv/bin/python -m perf.copies
 	OMP_NUM_THREADS=1 .venv/bin/python -m perf.restores
 	.venv/bin/python -m perf.lookups
+	.venv/bin/python -m perf.fleet
 	OMP_NUM_THREADS=1 .venv/bin/python -m perf.control
 	.venv/bin/python -m perf.engines
 

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import runpy
+import time
 from pathlib import Path
 
 from vllm.platforms import current_platform
@@ -24,7 +25,7 @@ def fork_as_on_a_gpu():
 
 
 def install_faults(switch):
-    load, skips_cache = pages.CpuLane.load, compat.skips_cache
+    load, save, skips_cache = pages.CpuLane.load, pages.CpuLane.save, compat.skips_cache
 
     def fault():
         return switch.read_text() if switch.exists() else None
@@ -36,7 +37,11 @@ def install_faults(switch):
             batch = dataclasses.replace(batch, pages=[*batch.pages[:-1], changed])
         load(lane, batch, after)
 
-    pages.CpuLane.load = faulty_load
+    def faulty_save(lane, batch, after):
+        time.sleep(2 * (fault() == "slow saves"))
+        save(lane, batch, after)
+
+    pages.CpuLane.load, pages.CpuLane.save = faulty_load, faulty_save
     compat.skips_cache = lambda request: fault() == "read nothing" or skips_cache(request)
 
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import os
 import random
+import signal
 import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +30,7 @@ class Server:
     url: str
     status_url: str
     log: Path
+    process: subprocess.Popen
 
     def post(self, path, body=None):
         request = urllib.request.Request(
@@ -60,10 +63,26 @@ class Server:
         finally:
             switch.unlink()
 
-    def status(self):
+    def freeze(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGSTOP)
+
+    def thaw(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGCONT)
+
+    @contextmanager
+    def thawed(self):
+        self.thaw()
+        try:
+            yield self
+        finally:
+            self.freeze()
+
+    def status(self, *, settled=True):
         """Once the saves in flight have ended."""
         deadline = time.monotonic() + 60
-        while (status := json.loads(launch.fetch(self.status_url)))["saves_pending"]:
+        while (status := json.loads(launch.fetch(self.status_url)))["saves_pending"] and settled:
             assert time.monotonic() < deadline, status
             time.sleep(0.02)
         return status
@@ -104,5 +123,5 @@ def serve(model, log, settings=None, flags=FULL.flags, **environment):
         "E2E_FAULT_FILE": str(log.with_name("fault")),
         "PYTHONPATH": str(Path(__file__).parents[1]),
     }
-    with launch.vllm_server(str(model), [*flags, *cache], log, environment, "e2e.entry") as url:
-        yield Server(url, f"http://127.0.0.1:{port}/status", log)
+    with launch.vllm_server(str(model), [*flags, *cache], log, environment, "e2e.entry") as own:
+        yield Server(own.url, f"http://127.0.0.1:{port}/status", log, own.process)

@@ -5,62 +5,14 @@ import json
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import aiohttp
 import pytest
 
 from e2e.models import build_llama
-from e2e.serving import cached, reply, restored, serve, tokens
+from e2e.serving import cached, reply, serve, tokens
+from e2e.turns import PROMPTS, SCORED, assert_resumes, second_prompt
 from kvresume.bench.report import summarize
-
-# The first turn of each is PROMPTS[name]. The second adds its reply and TOOL_OUTPUT.
-PROMPTS = {
-    "before an edge": tokens(244, seed=1),
-    "on an edge": tokens(245, seed=2),
-    "after an edge": tokens(246, seed=3),
-    "damaged": tokens(500, seed=4),
-    "restarted": tokens(500, seed=5),
-    "branched": tokens(300, seed=6),
-}
-TOOL_OUTPUT = tokens(30, seed=0)
-SCORED = tokens(200, seed=7)
-
-
-def second_prompt(name, first_answer):
-    return PROMPTS[name] + reply(first_answer) + TOOL_OUTPUT
-
-
-def logprobs(answer):
-    return answer["choices"][0]["logprobs"]["token_logprobs"]
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return build_llama(tmp_path_factory.mktemp("model"), seed=0)
-
-
-@pytest.fixture(scope="module")
-def uncached(model, tmp_path_factory):
-    """The right answers, from an engine with no cache. It has stopped when this returns."""
-    with serve(model, tmp_path_factory.mktemp("uncached") / "log") as server:
-        first = {name: server.complete(prompt) for name, prompt in PROMPTS.items()}
-        return SimpleNamespace(
-            run=server.run_small_workload(),
-            first=first,
-            second={
-                name: server.complete(second_prompt(name, first[name]), logprobs=1)
-                for name in first
-            },
-            scored=server.complete(SCORED, prompt_logprobs=0),
-        )
-
-
-def assert_resumes(server, name, uncached):
-    answer = server.complete(second_prompt(name, uncached.first[name]), logprobs=1)
-    assert cached(answer) == restored(answer) == len(PROMPTS[name]) + 11
-    assert reply(answer) == reply(uncached.second[name])
-    assert logprobs(answer) == pytest.approx(logprobs(uncached.second[name]), abs=1e-3)
 
 
 class TestServing:

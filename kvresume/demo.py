@@ -50,7 +50,7 @@ def run_demo(agents: int, turns: int) -> None:
         for name, extra in {"vLLM alone": [], "kvresume": launch.connector_flags(settings)}.items():
             progress.print(f"{name}: starting the engine, which takes about a minute")
             log = Path(scratch) / "engine.log"
-            with launch.vllm_server(MODEL, flags + extra, log, environment) as url:
+            with launch.vllm_server(MODEL, flags + extra, log, environment) as (url, _):
                 with turn_progress(name, workload.agents * workload.turns) as on_turn:
                     run = asyncio.run(run_workload(url, workload, api=Api.CHAT, on_turn=on_turn))
                 if extra:

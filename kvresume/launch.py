@@ -12,7 +12,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvresume import plugin
 
@@ -35,6 +35,11 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 class LaunchError(Exception):
     pass
+
+
+class Launched(NamedTuple):
+    url: str
+    process: subprocess.Popen[bytes]
 
 
 def connector_config(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,7 +72,7 @@ def fetch(url: str | urllib.request.Request, timeout_seconds: float = 10) -> byt
 @contextmanager
 def server_process(
     command: Sequence[str], ready_url: str, log: Path, environment: Mapping[str, str]
-) -> Iterator[None]:
+) -> Iterator[subprocess.Popen[bytes]]:
     """Runs the command until the block ends. It enters the block once ``ready_url`` answers."""
     with log.open("wb") as output:
         process = subprocess.Popen(
@@ -80,7 +85,7 @@ def server_process(
         )
     try:
         _wait_until_ready(process, ready_url, log)
-        yield
+        yield process
     finally:
         try:
             process.terminate()
@@ -99,14 +104,13 @@ def vllm_server(
     log: Path,
     environment: Mapping[str, str],
     module: str = API_SERVER,
-) -> Iterator[str]:
-    """Yields the server's URL."""
+) -> Iterator[Launched]:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [sys.executable, "-m", module, "--model", model]
     command += ["--host", "127.0.0.1", "--port", str(port), "--enable-prompt-tokens-details"]
-    with server_process([*command, *flags], f"{url}/health", log, environment):
-        yield url
+    with server_process([*command, *flags], f"{url}/health", log, environment) as process:
+        yield Launched(url, process)
 
 
 def _wait_until_ready(process: subprocess.Popen[bytes], url: str, log: Path) -> None:

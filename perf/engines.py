@@ -170,7 +170,7 @@ def measure(case, model, arm, seed):
     with tempfile.TemporaryDirectory() as scratch, arm(Path(scratch)) as extra:
         flags = [*case.model.flags, "--enable-prefix-caching", *extra]
         log = Path(scratch) / "engine.log"
-        with launch.vllm_server(str(model), flags, log, launch.ONE_CPU_THREAD) as url:
+        with launch.vllm_server(str(model), flags, log, launch.ONE_CPU_THREAD) as (url, _):
             warm_up = Workload(seed=-1, agents=2, turns=2, prompt_tokens=300)
             asyncio.run(run_workload(url, warm_up))
             for workload in case.workloads:

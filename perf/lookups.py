@@ -13,7 +13,8 @@ from kvresume.bridge.keys import Prefixes, Prompt
 from kvresume.bridge.layout import Group, Kind, Layout
 from kvresume.bridge.manifest import Page, object_id
 from kvresume.bridge.messages import Claim, PlanSave
-from kvresume.connectors.directory.store import open_folder
+from kvresume.connectors.directory.store import open_store
+from kvresume.settings import Settings
 from perf.copies import PAGE_BYTES
 from perf.figures import alternate, ratio, require, seconds
 
@@ -55,8 +56,9 @@ def main():
     with ExitStack() as stack:
         for count in (1_000, 100_000):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            store = open_folder(folder, 2**60, LAYOUT, "", time.monotonic, lambda _: None)
-            stack.enter_context(store.resources)
+            settings = Settings(store=str(folder), store_size=2**60)
+            store = open_store(settings, 0, LAYOUT, "", time.monotonic, lambda _: None)
+            stack.callback(store.directory.close)
             fill(store.directory, prompt, count)
             arms.append(partial(seconds, partial(look_up, store.directory, prompt)))
         few, many = alternate(arms, 51)

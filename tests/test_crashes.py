@@ -12,6 +12,7 @@ from kvresume.settings import parse_settings
 from kvresume.upkeep import Selection, open_upkeep
 from tests.rig import children
 from tests.rig.engine import tokens
+from tests.rig.talk import hinted
 
 KILLS = int(os.environ.get("KILLS", "12"))
 
@@ -27,7 +28,7 @@ def test_killed_savers_leave_whole_checkpoints_and_no_orphans(start, model, shar
     with open_upkeep(parse_settings(settings)) as upkeep:
         for kill in range(KILLS):
             is_saving = children.forks.Event()
-            arguments = model, settings, 2 * kill, is_saving
+            arguments = model, settings, 10 * kill, is_saving
             child = children.forks.Process(target=children.save_for_ever, args=arguments)
             child.start()
             try:
@@ -53,8 +54,9 @@ def test_killed_savers_leave_whole_checkpoints_and_no_orphans(start, model, shar
     assert num_checked > KILLS
     assert set(Path("/dev/shm").glob("*lmcache*")) == shared_memory
     engine = start(settings, blocks=64, ranks=2)
-    seeds = reversed(range(2 * KILLS + 30))
-    assert any(engine.cached(engine.turn(tokens(205, seed), reply=1)) >= 40 for seed in seeds)
+    seeds = range(10 * KILLS - 30, 10 * KILLS)
+    turns = (engine.turn(tokens(205, s), reply=1, sampling=hinted({"save": False})) for s in seeds)
+    assert any(engine.cached(request) >= 40 for request in turns)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ class Router:
 
     def __init__(self, engine):
         engine.scheduler.kv_event_publisher.publish = self._receive
+        self._full = [group["kind"] for group in engine.status["layout"]["groups"]].index("full")
         self.tiers = defaultdict(dict)
 
     def warm_tokens(self, prompt, medium="STORAGE"):
@@ -32,7 +33,7 @@ class Router:
         ).events:
             if isinstance(event, AllBlocksCleared):
                 self.tiers.clear()
-            elif event.group_idx != 0:
+            elif event.group_idx != self._full:
                 assert event.medium == "GPU"
             elif isinstance(event, BlockStored):
                 self._store(self.tiers[event.medium], event)

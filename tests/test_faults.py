@@ -144,7 +144,8 @@ def test_read_that_hangs_ends_in_a_recompute_and_drops_nothing(start, store, mon
     prompt = conversation(engine, 2)
     monkeypatch.setattr(objects, "TASK_SECONDS", 0.05)
     adapter = engine.transfers().loader.store._adapter
-    adapter.query_load_result = lambda task: None
+    query, hangs = adapter.query_load_result, [True]
+    adapter.query_load_result = lambda task: None if hangs else query(task)
     used_bytes = engine.transfers().host.used_bytes
     request = engine.add(prompt, reply=1)
     engine.run_until(request.is_finished)
@@ -152,7 +153,7 @@ def test_read_that_hangs_ends_in_a_recompute_and_drops_nothing(start, store, mon
     engine.drain()
     assert engine.status["recomputed"]["load_failed"] == 4 * BLOCK
     assert engine.transfers().host.used_bytes > used_bytes  # the read may still write there
-    del adapter.query_load_result
+    hangs.clear()
     eventually(lambda: not set_aside(engine))
     engine.clear_gpu()
     assert engine.cached(engine.turn(prompt)) == len(prompt) - 1
@@ -219,9 +220,9 @@ def test_files_evicted_while_a_write_hangs_are_deleted_afterwards(start, store, 
 def test_lease_whose_release_failed_is_released_later(start, store):
     engine = start({"store_size": "1MiB"}, blocks=64, max_model_len=1024)
     prompt = engine.stored_turn(tokens(30 * BLOCK))
-    engine.directory._clean_up = raises(sqlite3.DatabaseError("injected"))
+    engine.directory.tree.release = raises(sqlite3.DatabaseError("injected"))
     assert engine.cached(engine.turn(prompt)) == 30 * BLOCK + 3
-    del engine.directory._clean_up
+    del engine.directory.tree.release
     eventually(lambda: not set_aside(engine))
     assert engine.cached(engine.turn(engine.stored_turn(tokens(40 * BLOCK, seed=1)))) > 0
 

@@ -1,10 +1,18 @@
 """The stored format is a promise. If a literal here has to change, users' stores have broken."""
 
 import dataclasses
+import gzip
 import random
+import tarfile
+import zlib
+from contextlib import closing
+from functools import partial
+from pathlib import Path
 
+import msgspec
 import pytest
 
+from kvresume.bridge import manifest as codec
 from kvresume.bridge.keys import Media, Prefixes, Prompt
 from kvresume.bridge.manifest import (
     GroupPages,
@@ -15,6 +23,10 @@ from kvresume.bridge.manifest import (
     encode_manifest,
     object_id,
 )
+from kvresume.settings import parse_settings
+from kvresume.upkeep import Selection, open_upkeep
+from tests import stores
+from tests.rig.trees import NAMESPACE, User
 
 PROMPT = Prompt(
     namespace=bytes(32),
@@ -74,3 +86,102 @@ def test_keys_agree_exactly_up_to_the_first_difference(seed):
     one, other = Prefixes(PROMPT), Prefixes(dataclasses.replace(PROMPT, **change))
     equal = [key == other.key(end) for end, key in enumerate(one.keys(range(41)))]
     assert equal == [True] * (at + 1) + [False] * (40 - at)
+
+
+def random_manifest(chance):
+    def pages(count):
+        numbers = partial(chance.randrange, 2 ** chance.choice([1, 8, 40, 63]))
+        return tuple(
+            Page(chance.randbytes(22), *(numbers() for _ in range(4))) for _ in range(count)
+        )
+
+    def group(count):
+        keys = tuple(chance.randbytes(32) for _ in range(count))
+        return GroupPages(chance.randrange(99), keys, (pages(count), pages(0), pages(count)))
+
+    text = "".join(map(chr, chance.choices(range(0xD800), k=chance.randrange(20))))
+    groups = tuple(group(chance.randrange(6)) for _ in range(chance.randrange(4)))
+    parent, salt = (chance.choice([None, chance.randbytes(16)]) for _ in range(2))
+    return Manifest(chance.randbytes(16), parent, 16, 2**33, text, salt, text[::-1], groups)
+
+
+def sealed(body):
+    return ENCODED[:6] + zlib.crc32(body).to_bytes(4) + body
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_manifests_round_trip_and_mangled_ones_raise_nothing_else(seed):
+    chance = random.Random(seed)
+    manifest = random_manifest(chance)
+    assert decode_manifest(encode_manifest(manifest)) == manifest
+    refused = 0
+    for _ in range(200):
+        body = bytearray(encode_manifest(manifest)[10:])
+        at = chance.randrange(len(body))
+        body[at : at + chance.randrange(3)] = chance.randbytes(chance.randrange(3))
+        try:  # with a right checksum, as a hostile writer would give it
+            codec.check_manifest(decode_manifest(sealed(body)), 32, bytes(32), stores.LAYOUT)
+        except ManifestError:
+            refused += 1
+    assert refused == 200
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"\x81\xa6groups\xdd\xff\xff\xff\xff", b"\x81\xa1x" + b"\x91" * 10**6],
+    ids=["four billion groups", "deep"],
+)
+def test_manifest_that_would_exhaust_the_reader_is_refused(body):
+    with pytest.raises(ManifestError):
+        decode_manifest(sealed(body))
+
+
+@pytest.mark.parametrize(
+    ("limit", "value"), [("MAX_MANIFEST_BYTES", 99), ("MAX_MANIFEST_PAGES", 0)]
+)
+def test_manifest_past_a_limit_is_refused(monkeypatch, limit, value):
+    monkeypatch.setattr(codec, limit, value)
+    with pytest.raises(ManifestError, match=r"limit on size|more than 0 pages"):
+        decode_manifest(ENCODED)
+
+
+@pytest.fixture(params=sorted(Path(stores.__file__).parent.glob("*.gz")), ids=lambda f: f.name)
+def old_store(request, store):
+    if request.param.name.startswith("folder"):
+        with tarfile.open(request.param) as archive:
+            archive.extractall(store, filter="data")
+        return {"store": str(store)}
+    server = request.getfixturevalue("redis")
+    contents = msgspec.msgpack.decode(gzip.decompress(request.param.read_bytes()))
+    server.client.hset("{kvresume}:records", mapping=contents["records"])
+    server.client.zadd("{kvresume}:index", dict.fromkeys(contents["index"], 0))
+    server.client.mset(contents["objects"])
+    return {"store": server.url}
+
+
+def read_page(upkeep, page):
+    item = upkeep._host.allocate(page.object_id, page.object_bytes, 0)
+    assert upkeep._objects.read([item]) == [True]
+    return item.data[page.offset :][: page.length].numpy().tobytes()
+
+
+def test_store_of_every_format_opens_whole(old_store):
+    user = User(old_store, stores.LAYOUT)
+    with closing(user), open_upkeep(parse_settings(old_store)) as upkeep:
+        listings = upkeep.select(Selection(model="model"))
+        assert (len(listings), upkeep.check(listings, lambda: None)) == (len(stores.PROMPTS), [])
+        for tokens, fields in stores.PROMPTS:
+            checkpoint = user.look_up([*tokens, 0], **fields)
+            assert checkpoint.num_tokens == len(tokens)
+            assert checkpoint.chain[-1].conversation == fields["conversation"]
+            prefixes = Prefixes(Prompt(NAMESPACE, list(tokens), **fields))
+            for index, group in enumerate(stores.LAYOUT.groups):
+                live = group.live_blocks(len(tokens))
+                keys = list(prefixes.keys(group.page_ends(live, len(tokens))))
+                parts = checkpoint.sources(index, group, live)
+                for rank in range(2):
+                    pages = [p for m, own in parts for p in m.groups[index].pages_of(own)[rank]]
+                    expected = [stores.page_data(key, rank, index) for key in keys]
+                    assert [read_page(upkeep, page) for page in pages] == expected
+        assert user.save(range(90)) is True
+        assert user.look_up(range(91)).chain[0].num_tokens == 40

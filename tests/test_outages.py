@@ -171,11 +171,12 @@ def test_objects_that_their_evictor_never_deleted_are_deleted_by_another(start, 
     eventually(lambda: len(redis.page_keys()) == len(listed))
 
 
-def test_s3_outage(start, redis, tmp_path, log, capfd):
+def test_s3_outage(start, redis, tmp_path, log, capfd, monkeypatch):
     with servers.S3(tmp_path / "s3") as s3:
         engine = start(BUFFER | {"store": redis.url, "pages": s3.config})
         prompt = engine.stored_turn(tokens(70))
         s3.kill()
+        monkeypatch.setattr(objects, "TASK_SECONDS", 1)  # its client would try for longer
         assert engine.cached(engine.turn(prompt)) == 0
         assert set_aside(engine).keys() == {"reads", "writes"}
         s3.start()

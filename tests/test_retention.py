@@ -1,13 +1,13 @@
-"""What a full store keeps. It holds 56 pages in memory, and a few less in a folder."""
+"""What a full store keeps. It holds 56 pages in memory or on Redis, and a few less in a folder."""
 
 import pytest
 
 from kvresume.bridge import conversations
 from kvresume.connectors.directory.tree import GRACE_SECONDS
 from tests.rig import layouts
-from tests.rig.config import BLOCK
+from tests.rig.config import BLOCK, PAGE_BYTES
 from tests.rig.engine import tokens
-from tests.rig.talk import Talk
+from tests.rig.talk import ROOM_PAGES, Talk
 
 MEMORY = {"store": "memory"}
 FOLDER = {"store_size": "1180KiB", "host_mode": "buffer"}
@@ -16,7 +16,10 @@ FOLDER = {"store_size": "1180KiB", "host_mode": "buffer"}
 @pytest.fixture(params=["memory", "folder", "redis"])
 def engine(tight, request):
     if request.param == "redis":
-        return tight(FOLDER | {"store": request.getfixturevalue("redis").url, "store_size": "1MiB"})
+        engine = tight(FOLDER | {"store": request.getfixturevalue("redis").url})
+        # That is less than store_size can be.
+        engine.directory.tree._common["capacity_bytes"] = ROOM_PAGES * PAGE_BYTES
+        return engine
     return tight(MEMORY if request.param == "memory" else FOLDER)
 
 

@@ -10,7 +10,7 @@ from kvresume.bridge.manifest import object_id
 from kvresume.settings import parse_settings
 from tests.rig.engine import tokens
 from tests.rig.servers import eventually
-from tests.rig.upkeep import run_store
+from tests.rig.upkeep import run_store, write_object
 
 HOSTILE = "[bold]x[/] '; --"
 
@@ -48,10 +48,7 @@ def cached(engine, talk):
 
 def overwrite(shared, identifier, data):
     with upkeep.open_upkeep(parse_settings(shared)) as opened:
-        item = opened._host.allocate(identifier, len(data), 0)
-        item.data.numpy()[:] = list(data)
-        opened._objects.delete([identifier])
-        opened._objects.write([item])
+        write_object(opened, identifier, data)
 
 
 def test_list(shared, talks):

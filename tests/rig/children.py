@@ -2,10 +2,13 @@
 
 import ctypes
 import itertools
+import logging
 import multiprocessing
 import os
 import subprocess
 import sys
+import time
+import warnings
 from pathlib import Path
 
 from kvresume.connectors.directory.redis import tree
@@ -22,13 +25,17 @@ DEFAULTS = {"host_memory": "16MiB", "status_port": "off", "host_mode": "buffer"}
 
 
 def save_for_ever(model, settings, seed, is_saving):
-    """Conversations of three turns, each of which is reused by a later process."""
+    """Conversations of three turns."""
     tree.LIFE_SECONDS = 0.001
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     engine = Engine(model, DEFAULTS | settings, blocks=64, ranks=2)
     for number in itertools.count(seed):
         for length in (40, 110, 200):
             request = engine.add(tokens(length, number), reply=2)
-            engine.run_until(request.is_finished, limit=10**6, settle=False)
+            while not request.is_finished():
+                engine.step(settle=False)
+                time.sleep(0.001)
         if engine.status["saves"]["published"]:
             is_saving.set()
 

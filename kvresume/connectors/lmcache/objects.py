@@ -138,7 +138,6 @@ class ObjectStore:
         if all(filled):
             return filled
         if not isinstance(self._place, Folder):
-            self._hang_up()  # an adapter may answer for the canary from memory
             self._find_canary()
             return self._load(items)
         for item, is_filled in zip(items, filled, strict=True):
@@ -168,6 +167,8 @@ class ObjectStore:
             raise StoreError(f"a write failed: {self._place.take_complaint()}")
 
     def _find_canary(self) -> None:
+        if not isinstance(self._place, Folder):
+            self._hang_up()  # an adapter that has seen the canary may answer from memory
         adapter, keys = self._adapter, [self._place.key(CANARY_ID)]
         task = adapter.submit_lookup_and_lock_task(keys, {})
         result = partial(adapter.query_lookup_and_lock_result, task)

@@ -1,6 +1,7 @@
 """Where a store's objects live: which LMCache adapter (L2) reaches them, and how to list them."""
 
 import errno
+import importlib
 import logging
 import re
 import shutil
@@ -24,6 +25,7 @@ from kvresume.settings import Settings, SettingsError, secrets_in
 
 CANARY_ID = b"canary"
 """An object that stays in a remote place. Adapters report errors as misses, and it tells which."""
+_ADAPTERS = "lmcache.v1.distributed.l2_adapters"
 _UNFINISHED = "unfinished"
 
 
@@ -65,7 +67,7 @@ class Place(ABC):
         """An adapter. ``writer`` is an engine's name, a dot and a rank."""
         config = _parse(self._config(writer))
         for name in list(logging.root.manager.loggerDict):
-            if name.startswith("lmcache.v1.distributed.l2_adapters."):
+            if name.startswith(_ADAPTERS):
                 logging.getLogger(name).addFilter(_complaints)
         return create_l2_adapter(config, host_memory)
 
@@ -204,4 +206,8 @@ def place_of(settings: Settings) -> Place | None:
 
 
 def _parse(config: Mapping[str, Any]) -> Any:
+    # Left to itself, LMCache imports adapters until it meets this one, which takes seconds.
+    if re.fullmatch(r"\w+", config["type"]):
+        with suppress(ImportError):
+            importlib.import_module(f"{_ADAPTERS}.{config['type']}_l2_adapter")
     return get_l2_adapter_config_class(config["type"]).from_dict(dict(config))
