@@ -4,6 +4,7 @@ import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
+from urllib.parse import urlencode
 
 import aiohttp
 
@@ -16,17 +17,27 @@ class ServerError(Exception):
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, url: str, headers: dict[str, str]) -> None:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        headers: dict[str, str],
+        status_token: str | None,
+    ) -> None:
         self._session = session
         self._base = url.rstrip("/").removesuffix("/v1") + "/v1/"
         self._headers = headers
+        self._status_headers = _bearer(status_token)
 
     async def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         return await self._request(self._base + path, f"/v1/{path}", body, self._headers)
 
-    async def status(self, url: str) -> Any:
+    async def status(
+        self, url: str, route: str = "status", query: dict[str, str] | None = None
+    ) -> Any:
         """The connector's. That is another server, so it gets no API key."""
-        return await self._request(url.rstrip("/").removesuffix("/status") + "/status", "/status")
+        target = f"{url.rstrip('/').removesuffix('/status')}/{route}?{urlencode(query or {})}"
+        return await self._request(target, f"/{route}", None, self._status_headers)
 
     async def first_model(self) -> str:
         try:
@@ -67,13 +78,21 @@ class Client:
 
 @asynccontextmanager
 async def connect(
-    url: str, api_key: str | None, timeout_seconds: float, data_parallel_rank: int | None = None
+    url: str,
+    api_key: str | None,
+    timeout_seconds: float,
+    data_parallel_rank: int | None = None,
+    status_token: str | None = None,
 ) -> AsyncIterator[Client]:
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    headers = _bearer(api_key)
     if data_parallel_rank is not None:
         headers["X-data-parallel-rank"] = str(data_parallel_rank)
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(total=timeout_seconds),
     ) as session:
-        yield Client(session, url, headers)
+        yield Client(session, url, headers, status_token)
+
+
+def _bearer(token: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token}"} if token else {}

@@ -22,6 +22,7 @@ from pydantic import (
 from kvresume.address import SCHEMES, AddressError, RedisAddress, parse_address
 
 MEMORY_STORE = "memory"
+TOKEN_VARIABLE = "KVRESUME_STATUS_TOKEN"
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SIZE = "a size of 1MiB or more, such as 20MiB, 16GB or a number of bytes"
 _SECONDS = "a number of seconds above zero"

@@ -1,30 +1,56 @@
+"""The status port, the commands that read it, and the log."""
+
 import json
+import re
 import socket
+import urllib.error
+import urllib.request
+from pathlib import Path
 
-import aiohttp
+import pytest
+from typer.testing import CliRunner
 
+from kvresume.bridge.accounting import Reason
+from kvresume.cli import app, status
+from kvresume.launch import fetch
+from kvresume.settings import TOKEN_VARIABLE, SettingsError
 from tests.rig.engine import tokens
 
+ROOT = Path(__file__).parents[1]
 
-async def test_status_is_served_on_loopback_and_holds_no_prompt(start, log):
+
+def get(engine, path, **headers):
+    try:
+        return fetch(
+            urllib.request.Request(engine.connector.status_server.url + path, None, headers)
+        )
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def run(engine, *words):
+    url = engine.connector.status_server.url
+    return CliRunner(env={"COLUMNS": "200"}).invoke(app, [*words, "--url", url])
+
+
+def test_status_is_served_on_loopback_and_holds_no_prompt(start, log):
     engine = start({"status_port": 0})
+    engine.stored_turn([31337] * 100, cache_salt="paprika")
     prompt = engine.stored_turn([31337] * 100, cache_salt="pepper")
     make_room = engine.hog(13)
     request = engine.add(prompt, cache_salt="pepper")
     engine.step()
-    url = engine.connector.status_server.url
-    assert url.startswith("http://127.0.0.1:")
-    async with aiohttp.ClientSession() as session, session.get(url) as response:
-        status = await response.json()
-    make_room()
+    assert engine.connector.status_server.url.startswith("http://127.0.0.1:")
+    status = json.loads(get(engine, "/status"))
     assert status == json.loads(json.dumps(engine.status))
     assert (status["restores"], status["waits"]) == (0, 1)
     assert [entry["request_id"] for entry in status["waiting"]] == [request.request_id]
-    assert set(status["recomputed"].values()) == {0}
-    del status["namespace"]["id"]  # random digits
-    for text in (json.dumps(status), *log.lines("request")):
-        assert "31337" not in text
-        assert "pepper" not in text
+    answers = [
+        get(engine, path).decode() for path in ("/live", f"/explain?id={request.request_id}")
+    ]
+    make_room()
+    for text in (*answers, *log.lines("request")):
+        assert not re.search(r"\b31337\b|pepper|paprika", text)
 
 
 def test_taken_port_costs_a_warning(start, log):
@@ -33,3 +59,78 @@ def test_taken_port_costs_a_warning(start, log):
         engine = start({"status_port": port})
     assert len(log.warnings(f"can't listen on 127.0.0.1 port {port}")) == 1
     assert engine.cached(engine.turn(engine.stored_turn(tokens(20)))) == 23
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::"])
+def test_off_loopback_it_does_not_start_without_a_token(start, host):
+    with pytest.raises(SettingsError, match=TOKEN_VARIABLE):
+        start({"status_host": host, "status_port": 0})
+
+
+def test_token_guards_all_data(start, monkeypatch):
+    monkeypatch.setenv(TOKEN_VARIABLE, "sesame")
+    engine = start({"status_port": 0})
+    for path in ("/status", "/live", f"/explain?id={engine.turn(tokens(20)).request_id}"):
+        assert get(engine, path) == get(engine, path, Authorization="Bearer sésame") == 401
+        assert json.loads(get(engine, path, Authorization="Bearer sesame", Host="proxy.example"))
+    assert run(engine, "status").exit_code == 0
+    assert TOKEN_VARIABLE in run(engine, "status", "--token", "wrong").stderr
+
+
+def test_without_a_token_only_loopback_names_are_served(start):
+    engine = start({"status_port": 0})
+    assert get(engine, "/status", Host="rebound.example:8377") == 403
+    for host in ("localhost:9000", "[::1]:9000", "127.0.0.1"):
+        assert json.loads(get(engine, "/status", Host=host))["enabled"]
+
+
+def test_commands_show_the_cause_and_keep_text_as_text(start):
+    engine = start({"status_port": 0})
+    prompt = engine.stored_turn(tokens(100), session_id="[blink]talk[/x]")
+    prompt[40] = 7
+    engine.submit("chatcmpl-a&b\x1b[2J-0123abcd", prompt, 1, session_id="[blink]talk[/x]")
+    engine.drain()
+    for result in (run(engine, "status"), run(engine, "explain", "chatcmpl-a&b\x1b[2J")):
+        for text in ("history_rewritten at token 40", "only append", "[blink]talk[/x]", r"\x1b[2J"):
+            assert text in result.stdout
+    assert (
+        json.loads(run(engine, "status", "--json").stdout)["recomputed"]["history_rewritten"] == 71
+    )
+    missing = run(engine, "explain", "other")
+    assert (missing.exit_code, "last 4096 requests" in missing.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_watch_follows_until_interrupted(start, monkeypatch, flags):
+    engine, turns = start({"status_port": 0}), [tokens(123)]
+
+    class Time:
+        @staticmethod
+        def sleep(seconds):
+            if not turns:
+                raise KeyboardInterrupt
+            engine.turn(turns.pop())
+
+    monkeypatch.setattr(status, "time", Time)
+    result = run(engine, "status", "--watch", *flags)
+    assert result.exit_code == 0
+    assert re.search(r'new"?:? 123', result.stdout)
+
+
+def test_log_stays_short_under_a_thousand_waiters(start, log):
+    engine = start({"max_wait": 10**6})
+    prompt = engine.stored_turn(tokens(100))
+    make_room = engine.hog(13)
+    for _ in range(1000):
+        engine.add(prompt, reply=1)
+    engine.step(90, seconds=1)
+    assert len(engine.status["waiting"]) == 1000
+    make_room()
+    assert 30 <= len(log.lines("waiting for GPU capacity")) <= 120
+    assert log.lines("leaving out lines of 'waiting'")
+    assert log.lines("left out 970 lines of 'still waiting'")
+
+
+def test_manual_lists_every_reason():
+    manual = (ROOT / "docs" / "operations.md").read_text()
+    assert [reason for reason in Reason if f"`{reason}`" not in manual] == []

@@ -59,6 +59,8 @@ class Lookups:
     def start(self, restore: Restore, now: float) -> None:
         # An agent can be back before its last turn is published.
         restore.awaited_saves = self._saves.leading_to(restore.prompt)
+        detail = "once its last turn is stored" if restore.awaited_saves else ""
+        restore.record.note(now, "lookup", detail)
         self._look_up_after_saves(restore, now)
 
     def follow_saves(self, now: float) -> None:
@@ -128,11 +130,14 @@ class Lookups:
             if restore.attempts > 1 and found_tokens:
                 restore.count(Mechanism.FALLBACK, self._counters)
             restore.move(State.ANSWERED)
+            text = f"a checkpoint of {found_tokens} tokens" if found_tokens else "no checkpoint"
+            restore.record.note(now, "answer", text)
             self._changed()
 
     def fall_back(self, restore: Restore, reason: Reason, now: float) -> None:
         """Give up the selected checkpoint and look for another, a bounded number of times."""
         restore.give_up(reason)
+        restore.record.note(now, "gave up", reason)
         restore.conversation.hit_tokens = 0
         self.release(restore)
         self._changed()
@@ -140,6 +145,7 @@ class Lookups:
             restore.attempts += 1
             self._counters.fallbacks += 1
             restore.move(State.LOOKING_UP)
+            restore.record.note(now, "lookup", "for a shorter checkpoint")
             self._look_up(restore, now)
             return
         restore.max_tokens = 0
@@ -190,9 +196,10 @@ class Lookups:
             restore.miss(reason, restore.max_tokens)
             restore.move(State.ANSWERED)
             self._changed()
+            restore.record.note(now, "no answer", reason)
             if is_news:
                 text = f"request {restore.request_id!r} got no answer from the directory: {reason}"
-                self._outbox.log.append(LogLine(logging.WARNING, text))
+                self._outbox.log.append(LogLine(logging.WARNING, "got no answer", text))
         else:
             # Silence isn't loss. The selection stands, and its checksums still guard the copy.
             self.close_question(restore)

@@ -332,6 +332,8 @@ class UnpinFirst:
 @dataclass(frozen=True)
 class LogLine:
     level: int
+    kind: str
+    """Lines of one kind share a limit."""
     text: str
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from kvresume.bridge.accounting import Counters, Mechanism, Reason
 from kvresume.bridge.conversations import Conversation
+from kvresume.bridge.history import Record
 from kvresume.bridge.keys import Prompt
 from kvresume.bridge.layout import Layout
 from kvresume.bridge.line import TICK_SECONDS, Line
@@ -16,6 +17,7 @@ from kvresume.bridge.loads import segments_of
 from kvresume.bridge.lookups import Lookups
 from kvresume.bridge.messages import Drop, Load, Loaded, LogLine, Outbox
 from kvresume.bridge.states import HOLDING, Cause, Restore, State
+from kvresume.bridge.transcripts import Past
 from kvresume.bridge.waits import describe
 
 MAX_COPIES = 16
@@ -62,6 +64,8 @@ class Restores:
         request_id: str,
         prompt: Prompt,
         conversation: Conversation,
+        record: Record,
+        past: Past | None,
         now: float,
         *,
         look_up: bool,
@@ -71,7 +75,16 @@ class Restores:
     ) -> None:
         max_tokens, holder = len(prompt.tokens) - 1, next(self._holders)
         restore = Restore(
-            request_id, holder, prompt, conversation, max_tokens, resumed, local_hit, ends_pass
+            request_id,
+            holder,
+            prompt,
+            conversation,
+            record,
+            past,
+            max_tokens,
+            resumed,
+            local_hit,
+            ends_pass,
         )
         self._restores[request_id] = restore
         self.line.unsettle()
@@ -119,6 +132,7 @@ class Restores:
         block_ids: Sequence[Sequence[int]],
         num_tokens: int,
         recompute_seconds: float,
+        now: float,
     ) -> None:
         """The engine has allocated blocks for ``num_tokens`` of the offer, and waits for them."""
         restore = self._restores[request_id]
@@ -128,6 +142,7 @@ class Restores:
         taken = replace(restore.checkpoint, num_tokens=restore.local_tokens + num_tokens)
         segments = list(segments_of(taken, restore.local_tokens, block_ids, self._layout))
         restore.move(State.COPYING)
+        restore.record.note(now, "copy", f"{num_tokens} tokens")
         self._lookups.close_question(restore)
         self._copies[request_id] = self._holding[request_id] = restore
         self._got_blocks(restore)
@@ -159,6 +174,7 @@ class Restores:
             self._counters.prefetched_bytes += sum(load.prefetched_bytes for load in restore.loads)
             self._lookups.release(restore)
             restore.move(State.READY)
+            restore.record.note(now, "copied", f"{restore.store_tokens} of them from the store")
         else:
             reason = Reason.DAMAGED_PAGE if damaged else Reason.LOAD_FAILED
             if all(load.ok or load.declined for load in restore.loads):
@@ -186,7 +202,7 @@ class Restores:
                 restore.give_up(Reason.ENGINE_DECLINED)
             local_hit = restore.local_tokens >= max(restore.selected_tokens, restore.lost_tokens, 1)
             self._end(restore, State.LOCAL_HIT if local_hit else State.COMPUTED)
-        self._account(restore)
+        self._warn_if_given_up(restore)
         return restore
 
     def cancel(self, request_id: str) -> None:
@@ -330,21 +346,11 @@ class Restores:
             self._lookups.release(restore)
         restore.move(state)
 
-    def _account(self, restore: Restore) -> None:
+    def _warn_if_given_up(self, restore: Restore) -> None:
         cached_tokens = restore.local_tokens + restore.restored_tokens
-        lost_tokens = max(restore.lost_tokens - cached_tokens, 0)
-        if lost_tokens and restore.gave_up:
+        if restore.gave_up and (lost_tokens := max(restore.lost_tokens - cached_tokens, 0)):
             text = (
                 f"request {restore.request_id!r} admitted without the restore: {restore.reason} "
                 f"({lost_tokens} tokens to recompute, {cached_tokens} from cache)"
             )
-            self._outbox.log.append(LogLine(logging.WARNING, text))
-        if restore.resumed:
-            return
-        tokens = self._counters.tokens
-        tokens.gpu += restore.local_tokens
-        tokens.store += restore.store_tokens
-        tokens.host += restore.restored_tokens - restore.store_tokens
-        tokens.new += len(restore.prompt.tokens) - cached_tokens - lost_tokens
-        if restore.reason:
-            self._counters.recomputed[restore.reason] += lost_tokens
+            self._outbox.log.append(LogLine(logging.WARNING, "admitted without the restore", text))

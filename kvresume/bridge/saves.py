@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvresume.bridge.accounting import Counters, SaveOutcome
+from kvresume.bridge.history import Record
 from kvresume.bridge.keys import Prompt
 from kvresume.bridge.layout import NULL_BLOCK, Kind, Layout, Writers
 from kvresume.bridge.manifest import Page
@@ -56,7 +57,7 @@ _ROUTINE = {
 @dataclass(eq=False)
 class Save:
     id: int
-    request_id: str
+    record: Record
     prompt: Prompt
     conversation: int
     block_ids: list[list[int]]
@@ -102,7 +103,7 @@ class Saves:
 
     def begin(
         self,
-        request_id: str,
+        record: Record,
         prompt: Prompt,
         claim: Claim,
         tables: Sequence[Sequence[int]],
@@ -124,7 +125,7 @@ class Saves:
         lacks_slot = bool(captured) and not self._free_slots
         recurrent = any(group.kind is Kind.RECURRENT for group in groups)
         if len(self._saves) >= MAX_SAVES or (lacks_slot and recurrent):
-            self._count(request_id, SaveOutcome.BACKLOG_FULL, now)
+            self._count(record, SaveOutcome.BACKLOG_FULL, 0, now)
             return None
         if lacks_slot:
             num_tokens -= num_tokens % self._layout.boundary_tokens
@@ -143,7 +144,7 @@ class Saves:
             self._outbox.workers.append(Capture(save_id, slot, tails))
         save = Save(
             save_id,
-            request_id,
+            record,
             prompt,
             claim.conversation,
             held,
@@ -153,6 +154,7 @@ class Saves:
             self._writers,
         )
         self._saves[save_id] = save
+        record.saved.num_pending += 1
         self._outbox.directory.append(PlanSave(save_id, prompt, claim, held_from, save.writers))
         return save
 
@@ -305,7 +307,9 @@ class Saves:
         del self._saves[save.id]
         self._unpin(save)
         self._free_slot(save)
-        self._count(save.request_id, outcome, now)
+        save.record.saved.num_pending -= 1
+        is_cut = save.planned and not save.is_whole
+        self._count(save.record, outcome, 0 if is_cut else len(save.prompt.tokens), now)
         stored = [
             (own, not save.writers or save.writers[rank][group] == rank)
             for rank, groups in save.stored.items()
@@ -334,13 +338,14 @@ class Saves:
             self._free_slots.append(save.slot)
             save.slot = None
 
-    def _count(self, request_id: str, outcome: SaveOutcome, now: float) -> None:
+    def _count(self, record: Record, outcome: SaveOutcome, num_tokens: int, now: float) -> None:
+        record.save_ended(now, outcome, num_tokens)
         self._counters.saves[outcome] += 1
         quiet_seconds = now - self._warned_at.get(outcome, -math.inf)
         if outcome not in _ROUTINE and quiet_seconds >= WARNING_SECONDS:
             self._warned_at[outcome] = now
             text = (
-                f"request {request_id!r} was not checkpointed: {outcome} "
+                f"request {record.request_id!r} was not checkpointed: {outcome} "
                 f"({self._counters.saves[outcome]} so far)"
             )
-            self._outbox.log.append(LogLine(logging.WARNING, text))
+            self._outbox.log.append(LogLine(logging.WARNING, "was not checkpointed", text))

@@ -6,9 +6,11 @@ from enum import StrEnum
 
 from kvresume.bridge.accounting import Counters, Mechanism, Reason
 from kvresume.bridge.conversations import Conversation
+from kvresume.bridge.history import Record
 from kvresume.bridge.keys import Prompt
 from kvresume.bridge.manifest import Checkpoint
 from kvresume.bridge.messages import Loaded
+from kvresume.bridge.transcripts import Past
 
 
 class State(StrEnum):
@@ -74,6 +76,8 @@ class Restore:
     """Names its leases. Request ids won't do: they can come back while a release is queued."""
     prompt: Prompt
     conversation: Conversation
+    record: Record
+    past: Past | None
     max_tokens: int
     """The most that a checkpoint may supply. The last token is computed, for its logits."""
     resumed: bool

@@ -30,6 +30,8 @@ class Waits:
     def wait(self, restore: Restore, cause: Cause, detail: str, now: float) -> None:
         if restore.state not in (State.WAITING, State.READY):
             restore.move(State.WAITING)
+        if restore.wait is None or restore.wait.cause is not cause:
+            restore.record.note(now, "wait", f"for {_AWAITED[cause]}: {detail}")
         if restore.wait is None:
             self._counters.waits += 1
             restore.wait = Wait(cause, since=now, detail=detail)
@@ -50,7 +52,8 @@ class Waits:
             f"request {restore.request_id!r} waiting for {_AWAITED[wait.cause]}: {wait.detail} "
             f"({restore.missing_tokens} tokens to restore, {now - wait.since:.0f} s so far)"
         )
-        self._outbox.log.append(LogLine(logging.INFO, text))
+        kind = "waiting" if now == wait.since else "still waiting"
+        self._outbox.log.append(LogLine(logging.INFO, kind, text))
 
 
 def describe(restore: Restore, wait: Wait, now: float) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import typer
 
-from kvresume.cli import bench, serve, simulate, store, verify
+from kvresume.cli import bench, serve, simulate, status, store, verify
 
 app = typer.Typer(
     help="Resume agents' conversations on vLLM from checkpoints in LMCache storage.",
@@ -13,6 +13,14 @@ app = typer.Typer(
 app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})(
     serve.serve
 )
-for command in (serve.models, verify.verify, bench.bench, simulate.simulate, bench.demo):
+for command in (
+    status.status,
+    status.explain,
+    serve.models,
+    verify.verify,
+    bench.bench,
+    simulate.simulate,
+    bench.demo,
+):
     app.command()(command)
 app.add_typer(store.app, name="store")

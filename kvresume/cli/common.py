@@ -9,7 +9,7 @@ import typer
 from kvresume.client import ServerError
 from kvresume.fragments import FragmentError
 from kvresume.launch import LaunchError
-from kvresume.settings import SettingsError
+from kvresume.settings import TOKEN_VARIABLE, SettingsError
 from kvresume.traces import TraceError
 
 _EXPECTED = FragmentError, LaunchError, ServerError, SettingsError, TraceError
@@ -42,6 +42,10 @@ Model = Annotated[str | None, typer.Option(help="Default: the first that it list
 ApiKey = Annotated[
     str | None, typer.Option(envvar="KVRESUME_API_KEY", help="Sent as a bearer token.")
 ]
+StatusToken = Annotated[
+    str | None, typer.Option(envvar=TOKEN_VARIABLE, help="The status port's, if it has one.")
+]
 Timeout = Annotated[float, typer.Option(min=0.001, max=10**6, help="Seconds for each request.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+DEFAULT_STATUS_URL = "http://127.0.0.1:8377"
 DEFAULT_URL = "http://127.0.0.1:8000"

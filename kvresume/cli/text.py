@@ -22,10 +22,10 @@ def ago(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s ago"
 
 
-def new_table(*headers: str, title: str | None = None) -> Table:
+def new_table(*headers: str) -> Table:
     """A header that starts with > is that of a column of figures."""
     columns = (
         Column(header.lstrip(">"), justify="right" if header[0] == ">" else "left", overflow="fold")
         for header in headers
     )
-    return Table(*columns, box=box.SIMPLE_HEAD, title=title, title_justify="left", pad_edge=False)
+    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)

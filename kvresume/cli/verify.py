@@ -9,10 +9,12 @@ import typer
 from rich.console import Console
 
 from kvresume.cli.common import (
+    DEFAULT_STATUS_URL,
     DEFAULT_URL,
     ApiKey,
     AsJson,
     Model,
+    StatusToken,
     Timeout,
     Url,
     http_url,
@@ -26,7 +28,8 @@ def verify(
     url: Url = DEFAULT_URL,
     status_url: Annotated[
         str, typer.Option(callback=http_url, help="The engine's kvresume status.")
-    ] = "http://127.0.0.1:8377",
+    ] = DEFAULT_STATUS_URL,
+    status_token: StatusToken = None,
     tier: Annotated[
         list[Tier] | None, typer.Option(help="Where pages must come from. Default: each in turn.")
     ] = None,
@@ -57,7 +60,7 @@ def verify(
         typer.echo(f"{tier}: {text}", err=True)
 
     async def run() -> report.Report:
-        async with connect(url, api_key, timeout, data_parallel_rank) as client:
+        async with connect(url, api_key, timeout, data_parallel_rank, status_token) as client:
             return await report.verify(
                 await Engine.describe(client, status_url, model),
                 tier or [],

@@ -2,6 +2,9 @@
 
 import logging
 
+WINDOW_SECONDS = 30.0
+LINES_PER_WINDOW = 30
+
 logger = logging.getLogger("vllm.kvresume")
 
 
@@ -11,3 +14,23 @@ def _prefix(record: logging.LogRecord) -> bool:
 
 
 logger.addFilter(_prefix)
+
+
+class Throttle:
+    """Keeps the log readable when a thousand requests meet the same thing. For one thread."""
+
+    def __init__(self) -> None:
+        self._windows: dict[str, tuple[float, int]] = {}
+        """By kind: when its window began, and how many lines came in it."""
+
+    def log(self, level: int, kind: str, text: str, now: float) -> None:
+        began_at, count = self._windows.get(kind, (now, 0))
+        if now - began_at >= WINDOW_SECONDS:
+            if count > LINES_PER_WINDOW:
+                logger.log(level, "left out %d lines of %r", count - LINES_PER_WINDOW, kind)
+            began_at, count = now, 0
+        self._windows[kind] = began_at, count + 1
+        if count < LINES_PER_WINDOW:
+            logger.log(level, "%s", text)
+        elif count == LINES_PER_WINDOW:
+            logger.log(level, "leaving out lines of %r for now: kvresume explain has them", kind)

@@ -1,6 +1,7 @@
 """Restores: store -> host memory -> checksum -> reserved blocks, each on its own thread."""
 
 import itertools
+import logging
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -15,7 +16,7 @@ from kvresume.bridge.messages import Load, Loaded, Segment
 from kvresume.connectors.lmcache.host import HostMemory, HostObject
 from kvresume.connectors.lmcache.objects import TASK_SECONDS, ObjectStore
 from kvresume.connectors.lmcache.places import StoreError
-from kvresume.connectors.log import logger
+from kvresume.connectors.log import Throttle
 from kvresume.connectors.pages import Batch, GroupCache, Mark, device_of, open_lane
 from kvresume.connectors.thread import JobThread
 from kvresume.connectors.transfers.speeds import Speeds
@@ -89,6 +90,7 @@ class Loader:
         self._batch_bytes = batch_bytes
         self._speeds = speeds
         self._report = report
+        self._log = Throttle()
         self._lane = open_lane(device_of(caches), batch_bytes)
         self.store: ObjectStore | None = None
         self.thread = JobThread("load")
@@ -115,7 +117,8 @@ class Loader:
             report = Loaded(job.request_id, self._rank, False, damaged_manifest=error.manifest_id)
         except OSError as error:
             if not (self.store and self.store.health.reads.cause):
-                logger.warning("request %r could not load its pages: %s", job.request_id, error)
+                text = f"request {job.request_id!r} could not load its pages: {error}"
+                self._log.log(logging.WARNING, "could not load", text, self._speeds.clock())
         finally:
             self._report(report)
 

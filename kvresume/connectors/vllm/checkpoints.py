@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kvresume.bridge.history import Record
 from kvresume.bridge.layout import NULL_BLOCK, Kind, Layout
 from kvresume.bridge.messages import Claim
 from kvresume.bridge.saves import Saves
@@ -22,6 +23,7 @@ class _Running:
     namespace: bytes
     """What its KV is computed under."""
     claim: Claim
+    record: Record
     saved_tokens: int = 0
 
 
@@ -50,9 +52,14 @@ class Checkpoints:
         return len(self._running)
 
     def admitted(
-        self, request: Any, namespace: bytes, claim: Claim, tables: Callable[[], Tables]
+        self,
+        request: Any,
+        namespace: bytes,
+        claim: Claim,
+        record: Record,
+        tables: Callable[[], Tables],
     ) -> None:
-        self._running[request.request_id] = _Running(request, namespace, claim)
+        self._running[request.request_id] = _Running(request, namespace, claim, record)
         if request.num_tokens == request.num_prompt_tokens:  # else it was preempted in its reply
             self._prefilling[request.request_id] = tables
 
@@ -136,7 +143,7 @@ class Checkpoints:
         if claim.turn == 0 and num_tokens <= compat.branch_tokens(request):
             claim = replace(claim, turn=None)  # such as a system prompt, which others start from
         if save := self._saves.begin(
-            request.request_id, prompt, claim, tables, now, rewritten=rewritten
+            running.record, prompt, claim, tables, now, rewritten=rewritten
         ):
             self._pins.pin(save.id, save.block_ids)
             running.saved_tokens = len(save.prompt.tokens)

@@ -13,12 +13,14 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
 from kvresume.bridge.accounting import Counters
+from kvresume.bridge.history import History
 from kvresume.bridge.messages import Load, Outbox
 from kvresume.connectors.log import logger
 from kvresume.connectors.loop import SideLoop
-from kvresume.connectors.status import StatusServer
+from kvresume.connectors.status.server import StatusServer, status_token
 from kvresume.connectors.thread import JobThread
 from kvresume.connectors.vllm import compat, startup
+from kvresume.connectors.vllm.metrics import Meter, PromMetrics, Stats
 from kvresume.connectors.vllm.pins import Pins
 from kvresume.connectors.vllm.wire import RankReady, RankUnable, StepJobs, StepReports
 from kvresume.settings import bad_setting, parse_settings
@@ -55,7 +57,11 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
         self._manager = self._pool = None
         self._outbox, self._counters = Outbox(), Counters()
         self._side_loop: SideLoop | None = None
-        self.status_server = StatusServer(self.report_status)
+        self.history = History()
+        self._meter = Meter(self.report_status, self.history)
+        self.status_server = StatusServer(
+            self.report_status, self._counters, self.history, lambda: self.clock()
+        )
         self.scheduler_side: SchedulerSide | None = None
         self.worker_side: WorkerSide | None = None
         if role == KVConnectorRole.SCHEDULER:
@@ -107,13 +113,15 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
             # The scheduler reads this just after it has created us.
             transfer_config.kv_load_failure_policy = "recompute"
             logger.info("set kv_load_failure_policy to 'recompute': no load may fail a request")
+        has_status = self.settings.status_port is not None
+        token = status_token(self.settings.status_host) if has_status else None
         self._side_loop = type(self).new_loop()
         if self.settings.status_port is not None:
             # Each data-parallel rank is an engine with a scheduler, and so a status, of its own.
             port = self.settings.status_port and (
                 self.settings.status_port + compat.data_parallel_index(self._config)
             )
-            start = self.status_server.start(self.settings.status_host, port)
+            start = self.status_server.start(self.settings.status_host, port, token)
             self._side_loop.run(start, STATUS_SECONDS)
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
@@ -151,6 +159,7 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
             type(self).new_thread("directory"),
             self._outbox,
             self._counters,
+            self.history,
             self.clock,
             self._turn_off,
         )
@@ -220,6 +229,20 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
 
     def has_pending_push_work(self) -> bool:
         return self._guarded(lambda side: side.needs_steps(), False)
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        if self._side_loop is None:  # a worker's
+            return None
+        is_last = self._guarded(lambda side: side.is_idle, False)
+        return self._meter.take(self.clock(), is_last=is_last)
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any) -> PromMetrics:
+        return PromMetrics(*arguments)
 
     def take_events(self) -> list[Any]:
         announcer = self.scheduler_side and self.scheduler_side.storage.announcer

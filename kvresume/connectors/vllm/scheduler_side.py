@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from kvresume.bridge.accounting import Counters
+from kvresume.bridge.accounting import Counters, Reason
 from kvresume.bridge.admission import RestoreAdmission
+from kvresume.bridge.causes import Causes
 from kvresume.bridge.conversations import Conversation, Conversations
 from kvresume.bridge.hints import parse_hints
+from kvresume.bridge.history import History, Record
 from kvresume.bridge.keys import Prompt
 from kvresume.bridge.line import Line
 from kvresume.bridge.lookups import Lookups
@@ -32,9 +34,10 @@ from kvresume.bridge.messages import (
 )
 from kvresume.bridge.restores import Restores
 from kvresume.bridge.saves import Saves
+from kvresume.bridge.transcripts import Past, Transcript, Transcripts
 from kvresume.bridge.waits import Waits
 from kvresume.bridge.warm import WarmSet
-from kvresume.connectors.log import logger
+from kvresume.connectors.log import Throttle, logger
 from kvresume.connectors.loop import SideLoop
 from kvresume.connectors.thread import JobThread
 from kvresume.connectors.vllm import compat
@@ -55,6 +58,9 @@ from kvresume.settings import Settings
 class _Tracked:
     request: Any
     conversation: Conversation
+    record: Record
+    transcript: Transcript | None
+    past: Past | None
     gpu_tokens: int = 0
     """Its GPU hit at the last poll, on an engine where that can end inside a block."""
     restored_tokens: int = 0
@@ -70,6 +76,7 @@ class SchedulerSide:
         thread: JobThread,
         outbox: Outbox,
         counters: Counters,
+        history: History,
         clock: Callable[[], float],
         failed: Callable[[Exception], None],
     ) -> None:
@@ -78,7 +85,10 @@ class SchedulerSide:
         self._manager = engine.manager if engine.support.has("reservations") else None
         self._outbox = outbox
         self._counters = counters
+        self._history = history
         self._clock = clock
+        self._log = Throttle()
+        self._transcripts = Transcripts()
         self._requests: dict[str, _Tracked] = {}
         self._stalling = False
 
@@ -91,6 +101,8 @@ class SchedulerSide:
         self.conversations = Conversations(
             engine.layout, store_blocks, outbox, counters, tell_workers=storage.keeps_copies
         )
+        last_tier = Reason.EVICTED_FROM_STORE if storage.is_lasting else Reason.EVICTED_FROM_HOST
+        self._causes = Causes(engine.layout, counters, last_tier)
         self.prefills = Prefills()
         self.pins = Pins(engine.pool)
         self.ledger: Ledger | None = None
@@ -142,9 +154,10 @@ class SchedulerSide:
         prompt = prompt_of(request, request.num_tokens, self._namespace.key)
         if tracked := self._requests.get(request.request_id):
             self.conversations.wait(tracked.conversation, self._clock())
+            tracked.record.state = "queued"
+            tracked.record.note(self._clock(), "preempted")
         else:
-            tracked = _Tracked(request, self._conversation_of(request, prompt))
-            self._requests[request.request_id] = tracked
+            tracked = self._requests[request.request_id] = self._track(request, prompt)
         self.checkpoints.forget(request.request_id)
         self.prefills.stop(request.request_id, self._clock())
         self._leave_ledger(request.request_id)
@@ -157,6 +170,8 @@ class SchedulerSide:
             request.request_id,
             prompt,
             tracked.conversation,
+            tracked.record,
+            tracked.past,
             self._clock(),
             look_up=look_up,
             resumed=request.num_preemptions > 0,
@@ -183,7 +198,7 @@ class SchedulerSide:
         request_id = request.request_id
         if external_tokens:
             tables, seconds = blocks.get_block_ids(), self.prefills.cost.seconds(external_tokens)
-            self.restores.start_copy(request_id, tables, external_tokens, seconds)
+            self.restores.start_copy(request_id, tables, external_tokens, seconds, self._clock())
             if self.ledger is not None:
                 self.ledger.loading(request_id)
         elif request_id in self.restores:
@@ -194,14 +209,20 @@ class SchedulerSide:
             if not restore.resumed:
                 tracked.restored_tokens = restore.restored_tokens
                 tracked.store_tokens = restore.store_tokens
+                self._history.unmetered.append(tracked.record)
             conversation, now = tracked.conversation, self._clock()
+            self._causes.account(restore, now)
             hit_tokens = restore.local_tokens + restore.restored_tokens
             self.conversations.run(conversation, hit_tokens, now)
             self.prefills.admitted(request, hit_tokens, now)
             if conversation.hints.stores:
                 get_tables = partial(compat.block_ids, self._engine.manager, request_id, blocks)
                 self.checkpoints.admitted(
-                    request, restore.prompt.namespace, conversation.claim, get_tables
+                    request,
+                    restore.prompt.namespace,
+                    conversation.claim,
+                    tracked.record,
+                    get_tables,
                 )
 
     def end_pass(self, step: Any) -> None:
@@ -255,6 +276,7 @@ class SchedulerSide:
             self.restores.cancel(request_id)
         self.prefills.stop(request_id, self._clock())
         self.conversations.end(tracked.conversation, request.num_tokens, self._clock())
+        self._close_record(tracked)
         self.checkpoints.finished(request, block_ids)
         self._flush()
         return tracked.restored_tokens, tracked.store_tokens
@@ -269,6 +291,10 @@ class SchedulerSide:
 
     def needs_steps(self) -> bool:
         return bool(len(self.saves) or self._outbox.workers or self.storage.has_news)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._requests or self.needs_steps())
 
     def reset(self) -> None:
         self._namespace.move()
@@ -295,8 +321,14 @@ class SchedulerSide:
 
     def status(self) -> dict[str, Any]:
         """Safe to call from another thread."""
-        layout = self._engine.layout
+        layout, pool = self._engine.layout, self._engine.pool
+        num_blocks = pool.num_gpu_blocks - 1  # one stands for none
         return {
+            "model": str(self._engine.vllm_config.model_config.served_model_name),
+            "gpu": {
+                "used_blocks": num_blocks - pool.get_num_free_blocks(),
+                "capacity_blocks": num_blocks,
+            },
             "waiting": self.restores.waiters(self._clock()),
             "reservations": self.line.enforces,
             "copies_in_flight": self.restores.num_copies,
@@ -309,7 +341,7 @@ class SchedulerSide:
                 ],
                 "exact": layout.is_exact,
                 "ranks": layout.num_ranks,
-                "pool_blocks": self._engine.pool.num_gpu_blocks,
+                "pool_blocks": pool.num_gpu_blocks,
             },
         } | self.storage.status()
 
@@ -319,14 +351,29 @@ class SchedulerSide:
             self._gate.remove()
         self.pins.unpin_all()
 
-    def _conversation_of(self, request: Any, prompt: Prompt) -> Conversation:
+    def _track(self, request: Any, prompt: Prompt) -> _Tracked:
         hints, num_ignored = parse_hints(getattr(request, "kv_transfer_params", None))
         self._counters.ignored_hints += num_ignored
         if not is_cacheable(request, self._engine.vllm_config):
             hints = replace(hints, save=False)
         by_priority = self._engine.vllm_config.scheduler_config.policy == "priority"
         priority = request.priority if by_priority else 0
-        return self.conversations.arrive(prompt, hints, priority, self._clock())
+        now = self._clock()
+        conversation = self.conversations.arrive(prompt, hints, priority, now)
+        name, size = prompt.conversation or f"#{conversation.id}", len(prompt.tokens)
+        record = self._history.begin(request.request_id, name, conversation.turn, size, now)
+        record.saved.why_not = None if hints.stores else "the request said not to"
+        transcript, past = self._transcripts.arrive(conversation.id, prompt, record.saved)
+        return _Tracked(request, conversation, record, transcript, past)
+
+    def _close_record(self, tracked: _Tracked) -> None:
+        request, record = tracked.request, tracked.record
+        self._counters.generated_tokens += request.num_output_tokens
+        record.state = "finished" if record.tokens else "cancelled"
+        record.note(self._clock(), record.state, f"{request.num_output_tokens} tokens generated")
+        if tracked.transcript and record.tokens:
+            reply, kv_tokens = request.output_token_ids[:], compat.tokens_with_kv(request)
+            self._transcripts.end(tracked.conversation.id, tracked.transcript, reply, kv_tokens)
 
     def _choose_admission(self) -> RestoreAdmission | None:
         engine = self._engine
@@ -393,5 +440,5 @@ class SchedulerSide:
                     case Unpin(save_id):
                         self.pins.unpin(save_id)
         for line in outbox.log:
-            logger.log(line.level, "%s", line.text)
+            self._log.log(line.level, line.kind, line.text, self._clock())
         outbox.log.clear()

@@ -1,0 +1,155 @@
+"""What recent conversations said, which tells a recomputed token from a new one.
+
+This only explains. Keys alone decide what is restored.
+"""
+
+import bisect
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvresume.bridge.history import Saved
+from kvresume.bridge.keys import Prompt
+
+MAX_TRANSCRIPTS = 2048
+MAX_TOKENS = 2**24
+"""Over all of them, at four bytes each."""
+_MARK_TOKENS = 8
+_SAMPLE_TOKENS = 64
+_MAX_CANDIDATES = 3
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(eq=False)
+class Transcript:
+    tokens: "array[int]"
+    context: Prompt
+    """Without its tokens."""
+    saved: Saved
+    marks: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Past:
+    """How a prompt relates to an earlier request."""
+
+    common_tokens: int
+    seen_tokens: int
+    """Up to here the prompt repeats that request, in its place or after a change."""
+    is_whole: bool
+    """The prompt starts with all of it."""
+    other: str | None
+    """What put it in another namespace."""
+    saved: Saved
+    saved_tokens: int
+    """As of the prompt's arrival, like the next."""
+    was_saving: bool
+
+
+class Transcripts:
+    def __init__(self) -> None:
+        self._ended: OrderedDict[int, Transcript] = OrderedDict()  # by conversation, oldest first
+        self._by_mark: dict[int, Transcript] = {}
+        self._by_name: dict[str, Transcript] = {}
+        self._num_tokens = 0
+
+    def arrive(
+        self, conversation: int, prompt: Prompt, saved: Saved
+    ) -> tuple[Transcript | None, Past | None]:
+        if prompt.embeddings:  # its tokens are placeholders
+            return None, None
+        new = Transcript(array("I", prompt.tokens), prompt.with_tokens([]), saved)
+        if own := self._ended.get(conversation):
+            return new, _past(own, new, len(own.tokens))
+        if past := self._recognise(new):
+            return new, past
+        named = self._by_name.get(prompt.conversation or "")
+        return new, _past(named, new, len(named.tokens)) if named else None
+
+    def end(self, conversation: int, new: Transcript, reply: Sequence[int], kv_tokens: int) -> None:
+        """The engine had computed ``kv_tokens`` of the prompt and the reply."""
+        tokens, size = new.tokens, len(new.tokens)
+        ends = (size * share // 8 for share in range(5, 9))
+        samples = sum((tokens[max(end - _SAMPLE_TOKENS, 0) : end] for end in ends), array("I"))
+        new.marks = _marks(samples)[1].tolist()
+        tokens.extend(reply)
+        del tokens[kv_tokens:]
+        self._forget(conversation)
+        self._ended[conversation] = new
+        self._num_tokens += len(tokens)
+        self._by_mark.update(dict.fromkeys(new.marks, new))
+        if new.context.conversation:
+            self._by_name[new.context.conversation] = new
+        while len(self._ended) > MAX_TRANSCRIPTS or self._num_tokens > MAX_TOKENS:
+            self._forget(next(iter(self._ended)))
+
+    def _recognise(self, new: Transcript) -> Past | None:
+        """An earlier request whose later part is in the prompt, maybe moved by a change."""
+        if not self._by_mark:
+            return None
+        places, marks = _marks(new.tokens)
+        hits = Counter(self._by_mark[mark] for mark in self._by_mark.keys() & marks.tolist())
+        pasts = []
+        for old, _ in hits.most_common(_MAX_CANDIDATES):
+            old_places, old_marks = _marks(old.tokens)
+            changed = places + _MARK_TOKENS > _common_tokens(old, new)
+            is_known = np.isin(marks[changed], old_marks)
+            # The change must be followed mostly by old text, or a shared footer would do.
+            mostly = np.flatnonzero(is_known & (np.cumsum(2 * is_known - 1) > 0))
+            if len(mostly) > 1:
+                place, mark = places[changed][mostly[-1]], marks[changed][mostly[-1]]
+                shift = place - old_places[old_marks == mark][-1]
+                pasts.append(_past(old, new, len(old.tokens) + int(shift)))
+            else:
+                pasts.append(_past(old, new, 0))
+        return max(pasts, key=lambda past: (past.seen_tokens, not past.other), default=None)
+
+    def _forget(self, conversation: int) -> None:
+        if old := self._ended.pop(conversation, None):
+            self._num_tokens -= len(old.tokens)
+            for mark in old.marks:
+                if self._by_mark.get(mark) is old:
+                    del self._by_mark[mark]
+            if self._by_name.get(name := old.context.conversation or "") is old:
+                del self._by_name[name]
+
+
+def _marks(tokens: "array[int]") -> tuple[NDArray[np.intp], NDArray[np.uint64]]:
+    """The places and hashes of one run of tokens in eight, chosen by content and not by place."""
+    mixed = (np.frombuffer(tokens, np.uint32) + np.uint64(1)) * _MIXER
+    sums = np.cumsum((mixed ^ (mixed >> np.uint64(29))) * _MIXER)
+    hashes = sums[_MARK_TOKENS:] - sums[:-_MARK_TOKENS]
+    places = np.flatnonzero(hashes < np.uint64(2**61))
+    return places + 1, hashes[places]
+
+
+def _common_tokens(old: Transcript, new: Transcript) -> int:
+    size = min(len(old.tokens), len(new.tokens))
+    old_bytes, new_bytes = memoryview(old.tokens).cast("B"), new.tokens.tobytes()
+    common = bisect.bisect_left(
+        range(1, size + 1), True, key=lambda end: not new_bytes.startswith(old_bytes[: 4 * end])
+    )
+    return min([common, *(one.offset for one in {*old.context.media} ^ {*new.context.media})])
+
+
+def _past(old: Transcript, new: Transcript, end_tokens: int) -> Past:
+    """``end_tokens`` is where the old request would end in the prompt."""
+    common, was, now = _common_tokens(old, new), old.context, new.context
+    differences = {
+        "another cache_salt": was.salt != now.salt,
+        "another LoRA adapter": was.adapter != now.adapter,
+        "the cache was reset": was.namespace != now.namespace,
+    }
+    return Past(
+        common,
+        min(max(end_tokens, common), len(new.tokens) - 1),
+        common == len(old.tokens),
+        next((name for name, differs in differences.items() if differs), None),
+        old.saved,
+        old.saved.num_tokens,
+        old.saved.num_pending > 0,
+    )

@@ -1,0 +1,140 @@
+"""The routes of the status port, and who may use them."""
+
+import asyncio
+import base64
+import hashlib
+import hmac
+import ipaddress
+import os
+import re
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from importlib import resources
+from typing import Any
+
+from aiohttp import web
+
+from kvresume.bridge.accounting import ADVICE, Counters
+from kvresume.bridge.history import MAX_RECORDS, History
+from kvresume.connectors.log import logger
+from kvresume.connectors.status.trend import SAMPLE_SECONDS, Trend
+from kvresume.settings import TOKEN_VARIABLE, bad_setting
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+def status_token(host: str) -> str | None:
+    """From the environment alone, since vLLM logs its settings."""
+    token = os.environ.get(TOKEN_VARIABLE)
+    with suppress(OSError, UnicodeError):  # a name that can't be resolved can't be listened on
+        if not (token or all(_is_loopback(str(x[4][0])) for x in socket.getaddrinfo(host, None))):
+            accepted = f"a loopback address, unless {TOKEN_VARIABLE} is set in the environment"
+            raise bad_setting("status_host", host, accepted)
+    return token or None
+
+
+class StatusServer:
+    def __init__(
+        self,
+        report: Callable[[], dict[str, Any]],
+        counters: Counters,
+        history: History,
+        clock: Callable[[], float],
+    ) -> None:
+        self._report = report
+        self._history = history
+        self._clock = clock
+        self._trend = Trend(counters)
+        self._token: str | None = None
+        self._names = {"localhost"}
+        self._sampler: asyncio.Task[None] | None = None
+        app = web.Application(middlewares=[self._guard])
+        app.router.add_get("/", _page)
+        app.router.add_get("/status", self._status)
+        app.router.add_get("/live", self._live)
+        app.router.add_get("/explain", self._explain)
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        self.url: str | None = None
+
+    async def start(self, host: str, port: int, token: str | None) -> None:
+        self._token = token
+        self._names.add(host.lower())
+        await self._runner.setup()
+        try:
+            await web.TCPSite(self._runner, host, port).start()
+        except (OSError, OverflowError, ValueError) as error:
+            logger.warning(
+                "no status server: can't listen on %s port %d (%s). Change status_port or "
+                "status_host to get one",
+                host,
+                port,
+                error,
+            )
+            return
+        self._sampler = asyncio.create_task(self._sample())
+        address, port = self._runner.addresses[0][:2]
+        self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        logger.info("live page at %s", self.url)
+
+    async def close(self) -> None:
+        if self._sampler:
+            self._sampler.cancel()
+        await self._runner.cleanup()
+
+    async def _sample(self) -> None:
+        while True:
+            await asyncio.sleep(SAMPLE_SECONDS)
+            self._trend.sample()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._token is None:
+            # Any web site could otherwise point its own name at this port and read it.
+            name = re.sub(r":\d+$", "", request.host).strip("[]").lower()
+            if not (name in self._names or _is_loopback(name)):
+                raise web.HTTPForbidden(text=f"set {TOKEN_VARIABLE} to serve other host names")
+        elif request.path != "/":  # the page has no data, and asks for the token
+            given = request.headers.get("Authorization", "")
+            if not hmac.compare_digest(os.fsencode(given), os.fsencode(f"Bearer {self._token}")):
+                text = f"this needs the engine's {TOKEN_VARIABLE} as a bearer token"
+                raise web.HTTPUnauthorized(text=text, headers={"WWW-Authenticate": "Bearer"})
+        response = await handler(request)
+        response.headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
+        return response
+
+    async def _status(self, _: web.Request) -> web.Response:
+        return web.json_response(self._report())
+
+    async def _live(self, _: web.Request) -> web.Response:
+        extras = {"trend": self._trend.report(), "advice": ADVICE}
+        return web.json_response(self._report() | self._history.latest(self._clock()) | extras)
+
+    async def _explain(self, request: web.Request) -> web.Response:
+        if found := self._history.explain(request.query.get("id", ""), self._clock()):
+            return web.json_response(found)
+        raise web.HTTPNotFound(
+            text=f"none of this engine's last {MAX_RECORDS} requests has that id"
+        )
+
+
+async def _page(_: web.Request) -> web.Response:
+    files = resources.files(__package__)
+    html, policy = (
+        (files / "page.html").read_text("utf-8"),
+        "default-src 'none'; connect-src 'self'",
+    )
+    for tag, name in (("style", "page.css"), ("script", "page.js")):
+        text = (files / name).read_text("utf-8")
+        html = html.replace(f"<{tag}></{tag}>", f"<{tag}>{text}</{tag}>")
+        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+        policy += f"; {tag}-src 'sha256-{digest}'"
+    headers = {"Content-Security-Policy": f"{policy}; img-src data:; form-action 'none'"}
+    return web.Response(text=html, content_type="text/html", headers=headers)
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,156 @@
+"""The connector's metrics on vLLM's ``/metrics``.
+
+The scheduler sends increments with its steps, since any of several API servers may get one.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorPromMetrics,
+    KVConnectorStats,
+)
+
+from kvresume.bridge.accounting import Reason, SaveOutcome
+from kvresume.bridge.history import PHASES, History
+from kvresume.bridge.states import Cause
+
+REPORT_SECONDS = 1.0
+_BUCKETS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120]
+
+
+@dataclass(frozen=True)
+class Metric:
+    help: str
+    label: str | None = None
+    values: tuple[str, ...] = ("",)
+    """All that the label can be. No client's text is ever one."""
+
+
+COUNTERS = {
+    "prompt_tokens": Metric(
+        "Prompt tokens by source.", "source", ("gpu", "host", "store", "recomputed", "new")
+    ),
+    "recomputed_tokens": Metric("Recomputed prompt tokens by reason.", "reason", (*Reason,)),
+    "preempted_tokens": Metric("Tokens computed again after a preemption."),
+    "restores": Metric("Requests whose pages were loaded."),
+    "waits": Metric("Waits that requests have started."),
+    "checkpoints": Metric("Checkpoints by outcome.", "outcome", (*SaveOutcome,)),
+    "saved_bytes": Metric("Bytes of pages that were stored."),
+}
+GAUGES = {
+    "enabled": Metric("1 while checkpoints are on."),
+    "num_requests_waiting": Metric("Requests that wait, by what for.", "cause", (*Cause,)),
+    "usage_perc": Metric("How full a tier is. 1 means 100 percent.", "tier", ("host", "store")),
+    "set_aside": Metric("1 while it is failing.", "part", ("directory", "reads", "writes")),
+}
+HISTOGRAMS = {
+    "phase_time_seconds": Metric(
+        "A request's time in a phase before admission.", "phase", (*PHASES,)
+    )
+}
+_Values = dict[str, dict[str, Any]]
+"""By metric, then by label."""
+
+
+@dataclass
+class Stats(KVConnectorStats):
+    """``data`` has the counters' increments, the gauges' values and the histograms' samples."""
+
+    def reset(self) -> None:
+        self.data: _Values = {}
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+    def aggregate(self, other: "Stats") -> "Stats":
+        """For vLLM's log line, which needs only the tokens."""
+        totals = Counter(self.data.get("prompt_tokens")) + Counter(other.data.get("prompt_tokens"))
+        return Stats({"prompt_tokens": dict(totals)})
+
+    def reduce(self) -> dict[str, int]:
+        tokens = self.data.get("prompt_tokens", {})
+        return {f"{name} tokens": tokens.get(name, 0) for name in COUNTERS["prompt_tokens"].values}
+
+
+class Meter:
+    def __init__(self, report_status: Callable[[], dict[str, Any]], history: History) -> None:
+        self._history = history
+        self._report_status = report_status
+        self._sent: dict[str, Counter[str]] = defaultdict(Counter)
+        self._due = -math.inf
+
+    def take(self, now: float, *, is_last: bool) -> Stats | None:
+        """``is_last`` says that the engine may take no further step."""
+        if now < self._due and not is_last:
+            return None
+        self._due, status = now + REPORT_SECONDS, self._report_status()
+        data = _gauges(status)
+        for name, counts in _counters(status).items():
+            totals = Counter({str(label): count for label, count in counts.items()})
+            data[name], self._sent[name] = dict(totals - self._sent[name]), totals
+        times = [record.phase_seconds() for record in self._history.unmetered]
+        self._history.unmetered.clear()
+        data["phase_time_seconds"] = {p: [one[p] for one in times if p in one] for p in PHASES}
+        return Stats(data)
+
+
+class PromMetrics(KVConnectorPromMetrics):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._series: dict[tuple[int, str, str], Any] = {}
+        for metrics, create, options in (
+            (COUNTERS, self._counter_cls, {}),
+            (GAUGES, self._gauge_cls, {"multiprocess_mode": "mostrecent"}),
+            (HISTOGRAMS, self._histogram_cls, {"buckets": _BUCKETS}),
+        ):
+            for name, metric in metrics.items():
+                names = [*self._labelnames, *filter(None, [metric.label])]
+                family = create(
+                    name=f"vllm:kvresume_{name}",
+                    documentation=metric.help,
+                    labelnames=names,
+                    **options,
+                )
+                for engine, own in self.per_engine_labelvalues.items():
+                    for value in map(str, metric.values):
+                        self._series[engine, name, value] = family.labels(
+                            *own, *filter(None, [value])
+                        )
+
+    def observe(self, transfer_stats_data: _Values, engine_idx: int = 0) -> None:
+        for name, by_label in transfer_stats_data.items():
+            for label, value in by_label.items():
+                series = self._series[engine_idx, name, label]
+                if name in COUNTERS:
+                    series.inc(value)
+                elif name in GAUGES:
+                    series.set(value)
+                else:
+                    for seconds in value:
+                        series.observe(seconds)
+
+
+def _counters(status: dict[str, Any]) -> _Values:
+    plain = ("preempted_tokens", "restores", "waits", "saved_bytes")
+    return {name: {"": status[name]} for name in plain} | {
+        "prompt_tokens": status["tokens"] | {"recomputed": sum(status["recomputed"].values())},
+        "recomputed_tokens": status["recomputed"],
+        "checkpoints": status["saves"],
+    }
+
+
+def _gauges(status: dict[str, Any]) -> _Values:
+    waiting = Counter(waiter["for"] for waiter in status["waiting"])
+    gauges: _Values = {
+        "enabled": {"": int(status["enabled"])},
+        "num_requests_waiting": {str(cause): waiting[cause] for cause in Cause},
+    }
+    if status["enabled"]:
+        tiers = {"host": status["host_memory"], "store": status["store"]}
+        gauges["usage_perc"] = {k: v["used_bytes"] / v["capacity_bytes"] for k, v in tiers.items()}
+        gauges["set_aside"] = {k: int(bool(v)) for k, v in status["store"]["set_aside"].items()}
+    return gauges
