@@ -16,6 +16,7 @@ from kvresume.connectors.directory.redis.tree import RedisTree
 from kvresume.connectors.directory.sqlite.folder import FILE_NAME, FolderTree
 from kvresume.connectors.directory.tree import DirectoryError, Link, Listing
 from kvresume.connectors.health import Health
+from kvresume.connectors.lmcache.alignment import aligned
 from kvresume.connectors.lmcache.host import HostMemory
 from kvresume.connectors.lmcache.objects import ObjectStore, StoreHealth
 from kvresume.connectors.lmcache.places import place_of
@@ -82,6 +83,7 @@ class Upkeep:
         place = place_of(settings)
         assert place
         self._place = place
+        self._host_bytes = 2**20
 
     def select(self, selection: Selection) -> list[Listing]:
         """Children come before their parents."""
@@ -151,10 +153,15 @@ class Upkeep:
                 yield object_id, cause
 
     def _object_fault(self, object_id: bytes, size_bytes: int, pages: set[Page]) -> str | None:
-        host = self._host
-        item = 0 < size_bytes <= MAX_OBJECT_BYTES and host.allocate(object_id, size_bytes, 0)
-        if not item:
+        if not 0 < size_bytes <= MAX_OBJECT_BYTES:
             return "its manifest gives an object a size past the limit"
+        if 2 * size_bytes > self._host_bytes:
+            self._host_bytes = 2 * aligned(size_bytes)
+            for name in ("_host", "_objects"):
+                vars(self).pop(name, None)
+        host = self._host
+        item = host.allocate(object_id, size_bytes, 0)
+        assert item
         try:
             if not self._objects.read([item])[0]:
                 return "an object is missing or short"
@@ -171,8 +178,7 @@ class Upkeep:
 
     @cached_property
     def _host(self) -> HostMemory:
-        # Only what an object fills is ever touched.
-        host = HostMemory(MAX_OBJECT_BYTES + 2**20, time.monotonic, keep_copies=False)
+        host = HostMemory(self._host_bytes, time.monotonic, keep_copies=False)
         self._resources.callback(host.close)
         return host
 

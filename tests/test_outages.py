@@ -1,6 +1,7 @@
 """A Redis or S3 server that fails. Requests finish with the right KV, and storing resumes."""
 
 import logging
+import re
 
 import pytest
 
@@ -33,7 +34,7 @@ def assert_one_line_each_way(log, tier):
 
 
 @pytest.mark.parametrize("flags", [PERSISTENT, []], ids=["persistent", "empty"])
-def test_restart(start, tmp_path, log, flags):
+def test_restart(start, tmp_path, log, flags, capfd):
     with servers.Redis(tmp_path / "server", *flags) as server:
         engine = start(BUFFER | {"store": server.url})
         prompt = engine.stored_turn(tokens(70))
@@ -48,6 +49,7 @@ def test_restart(start, tmp_path, log, flags):
         assert_one_line_each_way(log, "the directory is")
         assert len(log.warnings("has lost the directory")) == (not flags)
         assert log.warnings("request") == []
+        assert not re.search("glide|Valkey|Traceback", str(capfd.readouterr()))
         engine.close()
 
 

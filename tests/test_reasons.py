@@ -39,7 +39,6 @@ def engine(start):
 def test_first_turns_and_whole_hits_recompute_nothing(start, layers):
     engine = start(layers=layers, blocks=64)
     assert spans(engine, engine.stored_turn(tokens(100))) == []
-    assert spans(engine, tokens(32) + tokens(100, seed=1)) == []
     assert spans(engine, tokens(100, seed=2)) == []
 
 

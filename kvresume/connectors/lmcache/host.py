@@ -19,12 +19,13 @@ from kvresume.bridge.shelves import Shelves
 from kvresume.connectors.lmcache.alignment import ALIGN_BYTES, aligned
 
 
-def _is_not_our_full_cache(record: logging.LogRecord) -> bool:
-    """LMCache warns of each failed allocation, which for us is just the cue to evict."""
-    return not (str(record.threadName).startswith("kvresume") and "allocate" in str(record.msg))
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """A failed allocation is just our cue to evict, and a stuck call leaves objects to the exit."""
+    is_ours = str(record.threadName).startswith("kvresume") and "allocate" in str(record.msg)
+    return not (is_ours or "garbage collected" in str(record.msg))
 
 
-logging.getLogger("lmcache.v1.memory_management").addFilter(_is_not_our_full_cache)
+logging.getLogger("lmcache.v1.memory_management").addFilter(_is_worth_logging)
 
 
 @dataclass(eq=False)

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import glide_sync
 from lmcache.v1.distributed.api import ObjectKey
 from lmcache.v1.distributed.key_codec import decode_fs_filename, encode_fs_filename
 from lmcache.v1.distributed.l2_adapters import create_l2_adapter
@@ -150,6 +151,7 @@ class Valkey(Place):
     def __init__(self, address: RedisAddress) -> None:
         super().__init__(address.name, [address.password])
         self._address = address
+        glide_sync.Logger.set_logger_config(glide_sync.LogLevel.OFF)  # it logs every failed attempt
 
     def object_ids(self) -> Iterator[bytes]:
         with closing(RedisLink(self._address)) as link:
