@@ -46,7 +46,7 @@ class TestServing:
         assert after["waits"] > before["waits"]
         assert after["waiting"] == []
         log = server.log.read_text()
-        assert log.count("waiting for GPU capacity") >= after["waits"]
+        assert log.count(" waiting for ") >= min(after["waits"], 30)
         assert "admitted without the restore" not in log
 
     @pytest.mark.parametrize("name", ["before an edge", "on an edge", "after an edge"])

@@ -55,6 +55,12 @@ def connector_flags(settings: Mapping[str, Any]) -> list[str]:
     return ["--kv-transfer-config", json.dumps(connector_config(settings))]
 
 
+def prepare_for_lmcache() -> None:
+    """In a command that is about to import it. It would pin memory through an engine's full GPU."""
+    os.environ.update(NO_REPORTING, CUDA_VISIBLE_DEVICES="")
+    os.environ.setdefault("LMCACHE_LOG_LEVEL", "ERROR")
+
+
 def free_port() -> int:
     """Not one that the kernel hands out: vLLM's own sockets could get it before its server does."""
     for port in random.sample(range(20000, 32768), 100):

@@ -162,6 +162,10 @@ def parse_size(text: str) -> int:
     return int(TypeAdapter(ByteSize).validate_python(_whole_size(text)))
 
 
+def size_text(size_bytes: int) -> str:
+    return ByteSize(size_bytes).human_readable(separator=" ")
+
+
 def parse_settings(given: Mapping[str, Any]) -> Settings:
     try:
         settings = Settings.model_validate(given)

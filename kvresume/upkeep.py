@@ -5,7 +5,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,11 +14,11 @@ from kvresume.bridge.manifest import ManifestError, Page, decode_manifest
 from kvresume.connectors.directory.calls import retry_when_busy
 from kvresume.connectors.directory.redis.tree import RedisTree
 from kvresume.connectors.directory.sqlite.folder import FILE_NAME, FolderTree
-from kvresume.connectors.directory.tree import DirectoryError, Link, Listing
+from kvresume.connectors.directory.tree import DirectoryError, Link, Listing, NoStoreError
 from kvresume.connectors.health import Health
 from kvresume.connectors.lmcache.alignment import aligned
 from kvresume.connectors.lmcache.host import HostMemory
-from kvresume.connectors.lmcache.objects import ObjectStore, StoreHealth
+from kvresume.connectors.lmcache.objects import CANARY_BYTES, ObjectStore, StoreHealth
 from kvresume.connectors.lmcache.places import place_of
 from kvresume.connectors.transfers.caretaker import delete_surely
 from kvresume.connectors.transfers.loader import checksum
@@ -78,7 +78,7 @@ class Upkeep:
             open_tree = retry_when_busy(FolderTree)
             self.tree = open_tree(settings.folder, self._owner, _NO_CAP_BYTES, 0, time.monotonic)
         else:
-            raise DirectoryError(f"there is no store in {settings.folder or settings.store}")
+            raise NoStoreError(f"there is no store in {settings.folder or settings.store}")
         resources.enter_context(closing(self.tree))
         place = place_of(settings)
         assert place
@@ -129,6 +129,12 @@ class Upkeep:
         listed = self.tree.wanted_ids() | {listing.id for listing in self.tree.listing()}
         causes = {listing: cause for listing, lost_id, cause in faults if lost_id in listed}
         return [Damage(*entry) for entry in causes.items()]
+
+    def probe(self) -> None:
+        """Raises unless an engine could use it. A directory that isn't there yet will be made."""
+        with suppress(NoStoreError):
+            self.tree.kept_tokens([])
+        self._objects.probe_writes(CANARY_BYTES)
 
     def drop(self, listing: Listing) -> None:
         self._delete_objects(self.tree.drop(listing.id))

@@ -1,17 +1,17 @@
 """A run's figures, and the table that shows them."""
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
 from kvresume.bench.agents import Replay, Workload
-from kvresume.bench.driver import Run
+from kvresume.bench.driver import Run, Turn
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,15 @@ class Summary:
     worst_turn_seconds: float
 
 
+def reuse_of(later_turns: Sequence[Turn]) -> float | None:
+    reusable_tokens = sum(turn.reusable_tokens for turn in later_turns)
+    reused_tokens = sum(min(turn.cached_tokens or 0, turn.reusable_tokens) for turn in later_turns)
+    return reused_tokens / reusable_tokens if reusable_tokens else None
+
+
 def summarize(run: Run) -> Summary:
     turns = [turn for agent in run.turns for turn in agent]
     later_turns = [turn for agent in run.turns for turn in agent[1:]]
-    reusable = [turn.reusable_tokens for turn in later_turns]
     cached = [turn.cached_tokens or 0 for turn in later_turns]
     # Some servers leave the count out when it is zero.
     has_cached = any(turn.cached_tokens is not None for turn in turns)
@@ -49,9 +54,7 @@ def summarize(run: Run) -> Summary:
         decode_tokens_per_second=sum(turn.reply_tokens for turn in turns) / run.seconds,
         prompt_tokens=sum(turn.prompt_tokens for turn in turns),
         cached_tokens=sum(turn.cached_tokens or 0 for turn in turns) if has_cached else None,
-        reuse=sum(map(min, cached, reusable)) / sum(reusable)
-        if has_cached and any(reusable)
-        else None,
+        reuse=reuse_of(later_turns) if has_cached else None,
         later_turns=len(later_turns),
         later_turns_with_hit=sum(map(bool, cached)) if has_cached else None,
         later_turns_with_restore=(
@@ -66,7 +69,7 @@ def _share(part: int | None, whole: int) -> str:
     return "n/a" if part is None else f"{part:,} of {whole:,}"
 
 
-_ROWS: dict[str, Callable[[Summary], str]] = {
+ROWS: dict[str, Callable[[Summary], str]] = {
     "decode tok/s": lambda s: f"{s.decode_tokens_per_second:.1f}",
     "prompt tokens from cache": lambda s: _share(s.cached_tokens, s.prompt_tokens),
     "reuse": lambda s: "n/a" if s.reuse is None else f"{s.reuse:.3f}",
@@ -84,7 +87,7 @@ def table(columns: Mapping[str, Summary]) -> Table:
     result.add_column()
     for name in columns:
         result.add_column(Text(name), justify="right", overflow="fold")
-    for label, cell in _ROWS.items():
+    for label, cell in ROWS.items():
         result.add_row(label, *map(cell, columns.values()))
     return result
 
@@ -93,7 +96,8 @@ def table(columns: Mapping[str, Summary]) -> Table:
 def turn_progress(label: str, total: int) -> Iterator[Callable[[], None]]:
     """Yields what to call after each turn. It draws on standard error."""
     console = Console(stderr=True)
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
+    name = TextColumn("{task.description}", markup=False)
+    columns = (name, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
         task = progress.add_task(label, total=total)
 
@@ -101,6 +105,6 @@ def turn_progress(label: str, total: int) -> Iterator[Callable[[], None]]:
             progress.advance(task)
             done = int(progress.tasks[task].completed)
             if not console.is_terminal and done * 10 // total > (done - 1) * 10 // total:
-                console.print(f"{label}: {done} of {total} turns")
+                console.print(Text(f"{label}: {done} of {total} turns"))
 
         yield advance

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import re
 import secrets
 from pathlib import Path
 from typing import Annotated
@@ -11,9 +12,12 @@ import typer
 from rich.console import Console
 
 from kvresume.bench.agents import Replay, Workload
-from kvresume.bench.driver import Api, Run, run_workload
-from kvresume.bench.replay import fitting, replay_traces
-from kvresume.bench.report import summarize, table, turn_progress
+from kvresume.bench.arms import Load, digest
+from kvresume.bench.driver import Api
+from kvresume.bench.replay import fitting
+from kvresume.bench.report import Summary, summarize, table
+from kvresume.bench.report_file import ReportError, ReportFile
+from kvresume.bench.servers import Server
 from kvresume.cli.common import (
     DEFAULT_URL,
     ApiKey,
@@ -24,8 +28,8 @@ from kvresume.cli.common import (
     plain_errors,
     positive,
 )
-from kvresume.client import connect
 from kvresume.demo import run_demo
+from kvresume.traces import Trace
 from kvresume.traces.files import load_traces
 
 
@@ -69,6 +73,13 @@ def bench(
     api_key: ApiKey = None,
     timeout: Timeout = 600,
     as_json: AsJson = False,
+    arm: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=URL", help="A named server, instead of URL. Repeat to compare."),
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(help="An HTML file to write, or a report to add these arms to.")
+    ] = None,
 ) -> None:
     """Drive agents against an OpenAI-compatible server, and report speed and reuse."""
     seed = secrets.randbelow(10**9) if seed is None else seed
@@ -77,41 +88,61 @@ def bench(
     if traces and api is Api.CHAT:
         raise typer.BadParameter("--traces needs the tokens API")
 
-    async def drive() -> Run:
-        sizes = prompt_tokens, reply_tokens, tool_tokens
-        workload = Workload(seed, agents, turns or Workload.turns, *sizes, gap)
-        with turn_progress("bench", agents * workload.turns) as on_turn:
-            return await run_workload(
-                url,
-                workload,
-                model=model,
-                api=api,
-                api_key=api_key,
-                timeout_seconds=timeout,
-                on_turn=on_turn,
-            )
+    if arm and url != DEFAULT_URL:
+        raise typer.BadParameter("give a URL or --arm, not both")
+    urls = _arms(arm) if arm else {None: url}
+    servers = [Server(name, one, model, api_key, timeout) for name, one in urls.items()]
 
-    async def replay(folder: Path) -> Run:
-        found = [dataclasses.replace(t, requests=t.requests[:turns]) for t in load_traces(folder)]
-        async with connect(url, api_key, timeout) as client:
-            name = model or await client.first_model()
-            kept = fitting(found, scale, await client.max_tokens(name))
-            if len(kept) < len(found):
-                typer.echo(f"{len(found) - len(kept)} traces are too long for the model", err=True)
-            kept = kept[:conversations]
-            load = Replay(seed, agents, len(kept), scale, max_gap)
-            with turn_progress("bench", sum(1 for t in kept for _ in t.all_requests())) as on_turn:
-                return await replay_traces(client, name, load, kept, on_turn)
+    async def plan() -> tuple[Load, list[Trace]]:
+        if traces is None:
+            for server in servers:  # a wrong URL shows before any arm has run
+                await server.find_model()
+            sizes = prompt_tokens, reply_tokens, tool_tokens
+            return Load(Workload(seed, agents, turns or Workload.turns, *sizes, gap)), []
+        found = [dataclasses.replace(t, requests=t.requests[:turns]) for t in load_traces(traces)]
+        lengths = [await server.max_tokens() for server in servers]
+        kept = fitting(found, scale, min(filter(None, lengths), default=None))
+        if len(kept) < len(found):
+            typer.echo(f"{len(found) - len(kept)} traces are too long for the model", err=True)
+        kept = kept[:conversations]
+        replay = Replay(seed, agents, len(kept), scale, max_gap)
+        return Load(replay=replay, traces=digest(kept)), kept
 
-    with plain_errors():
-        summary = summarize(asyncio.run(replay(traces) if traces else drive()))
+    summaries: dict[str, Summary] = {}
+    with plain_errors(ReportError):
+        file = ReportFile(report) if report else None
+        load, kept = asyncio.run(plan())
+        api = file.check(load, api) if file else api
+        for server in servers:
+            run = asyncio.run(server.run(load, kept, api))
+            api = run.api  # sizes are tokens in one API and words in the other
+            summaries[server.name or run.model] = summarize(run)
+            if file:
+                typer.echo(file.add(server.name, load, run), err=True)
+    _show(summaries, as_json=as_json, by_name=bool(arm))
+
+
+def _arms(given: list[str]) -> dict[str | None, str]:
+    urls: dict[str | None, str] = {}
+    for text in given:
+        if not (parts := re.fullmatch(r"(.+?)=(https?://.+)", text, re.DOTALL)):
+            raise typer.BadParameter(f"--arm {text!r} isn't NAME=http://HOST:PORT")
+        if parts[1] in urls:
+            raise typer.BadParameter(f"two arms are named {parts[1]!r}")
+        urls[parts[1]] = parts[2]
+    return urls
+
+
+def _show(summaries: dict[str, Summary], *, as_json: bool, by_name: bool) -> None:
     if as_json:
-        typer.echo(json.dumps(dataclasses.asdict(summary), indent=2))
+        figures = {name: dataclasses.asdict(summary) for name, summary in summaries.items()}
+        typer.echo(json.dumps(figures if by_name else next(iter(figures.values())), indent=2))
     else:
-        Console().print(table({summary.model: summary}))
-    if summary.cached_tokens is None:
-        hint = "No cached tokens were reported. Start vLLM with --enable-prompt-tokens-details."
-        typer.echo(hint, err=True)
+        Console().print(table(summaries))
+    for name, summary in summaries.items():
+        if summary.cached_tokens is None:
+            hint = "No cached tokens were reported. Start vLLM with --enable-prompt-tokens-details."
+            typer.echo(f"{name}: {hint}" if by_name else hint, err=True)
 
 
 def demo(

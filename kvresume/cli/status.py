@@ -12,8 +12,9 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 
 from kvresume.cli.common import DEFAULT_STATUS_URL, AsJson, StatusToken, http_url, plain_errors
-from kvresume.cli.text import new_table, plain, size
+from kvresume.cli.text import new_table, plain
 from kvresume.client import ServerError, connect
+from kvresume.settings import size_text
 
 REFRESH_SECONDS = 2.0
 MAX_ROWS = 8
@@ -100,7 +101,7 @@ def _overview(live: Any) -> Iterator[RenderableType]:
         (f"host memory ({host['mode']})", host),
         (f"store ({store['kind']})", store),
     ):
-        tiers.append((name, size(tier["used_bytes"]), size(tier["capacity_bytes"])))
+        tiers.append((name, size_text(tier["used_bytes"]), size_text(tier["capacity_bytes"])))
     yield from _table(("tier", ">used", ">of"), tiers)
     reasons = sorted(live["recomputed"].items(), key=lambda entry: -entry[1])
     yield from _table(

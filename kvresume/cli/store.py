@@ -1,7 +1,6 @@
 """``kvresume store``."""
 
 import json
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,9 +12,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from kvresume.cli.common import AsJson, plain_errors
-from kvresume.cli.text import ago, new_table, plain, size
-from kvresume.launch import NO_REPORTING
-from kvresume.settings import SettingsError, parse_duration, parse_settings
+from kvresume.cli.text import ago, new_table, plain
+from kvresume.launch import prepare_for_lmcache
+from kvresume.settings import SettingsError, parse_duration, parse_settings, size_text
 
 if TYPE_CHECKING:
     from kvresume.upkeep import Selection, Upkeep
@@ -47,9 +46,7 @@ Age = Annotated[
 
 @contextmanager
 def _opened(store: str | None, pages: str | None) -> Iterator["Upkeep"]:
-    # LMCache would otherwise pin memory through a GPU that an engine has filled.
-    os.environ.update(NO_REPORTING, CUDA_VISIBLE_DEVICES="")
-    os.environ.setdefault("LMCACHE_LOG_LEVEL", "ERROR")
+    prepare_for_lmcache()
     with plain_errors(OSError):
         try:
             given = {"store": store, "pages": pages and json.loads(pages)}
@@ -103,10 +100,10 @@ def list_(
     table = new_table("conversation", "model", "salt", ">tokens", ">size", ">last used")
     for row in rows:
         names = (plain(row[key]) for key in ("conversation", "model"))
-        figures = f"{row['tokens']:,}", size(row["bytes"]), ago(time.time() - row["used_at"])
+        figures = f"{row['tokens']:,}", size_text(row["bytes"]), ago(time.time() - row["used_at"])
         table.add_row(*names, (row["salt_sha256"] or "")[:8], *figures)
     Console().print(table)
-    total = size(sum(row["bytes"] for row in rows))
+    total = size_text(sum(row["bytes"] for row in rows))
     typer.echo(f"conversations: {len(rows):,}, checkpoints: {len(listings):,}, pages: {total}")
 
 
@@ -158,7 +155,7 @@ def delete(
         raise typer.BadParameter("give --conversation, --salt, --model or --older-than, or --all")
     with _opened(store, pages) as upkeep:
         deletion = upkeep.delete(_selection(*filters))
-    typer.echo(f"checkpoints deleted: {deletion.num_deleted:,} ({size(deletion.freed_bytes)})")
+    typer.echo(f"checkpoints deleted: {deletion.num_deleted:,} ({size_text(deletion.freed_bytes)})")
     if deletion.num_shared:
         typer.echo(f"kept because others start with them: {deletion.num_shared:,}")
     if deletion.num_in_use:

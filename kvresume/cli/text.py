@@ -1,6 +1,5 @@
 """Figures and clients' text, for a terminal."""
 
-from pydantic import ByteSize
 from rich import box
 from rich.table import Column, Table
 from rich.text import Text
@@ -9,10 +8,6 @@ from rich.text import Text
 def plain(text: str) -> Text:
     """Neither markup nor escape codes take effect."""
     return Text(text if text.isprintable() else ascii(text)[1:-1])
-
-
-def size(num_bytes: int) -> str:
-    return ByteSize(num_bytes).human_readable(separator=" ")
 
 
 def ago(seconds: float) -> str:

@@ -1,18 +1,21 @@
 """``kvresume store``, in the test's process."""
 
 import json
+import os
 
 from typer.testing import CliRunner
 
 from kvresume.cli import app
+
+RESTORED = {name: os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "LMCACHE_LOG_LEVEL")}
+"""Commands set these, and the CUDA tests may run later in this process."""
 
 
 def run_store(settings, *words):
     flags = ["--store", settings["store"]]
     if "pages" in settings:
         flags += ["--pages", json.dumps(settings["pages"])]
-    untouched = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "LMCACHE_LOG_LEVEL"])  # it sets these
-    return CliRunner(env=untouched).invoke(app, ["store", *words, *flags], catch_exceptions=False)
+    return CliRunner(env=RESTORED).invoke(app, ["store", *words, *flags], catch_exceptions=False)
 
 
 def write_object(upkeep, identifier, data):

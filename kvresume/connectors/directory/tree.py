@@ -22,6 +22,10 @@ class DirectoryError(OSError):
     """The database failed or can't be used. Its text is fit for a log."""
 
 
+class NoStoreError(DirectoryError):
+    pass
+
+
 @dataclass(frozen=True)
 class Head:
     """A published checkpoint."""

@@ -18,7 +18,7 @@ from redis.backoff import NoBackoff
 
 from kvresume.address import RedisAddress
 from kvresume.bridge.manifest import FORMAT_VERSION
-from kvresume.connectors.directory.tree import DirectoryError
+from kvresume.connectors.directory.tree import DirectoryError, NoStoreError
 
 T = TypeVar("T")
 CALL_SECONDS = 5.0
@@ -107,7 +107,8 @@ class RedisLink:
             cause = (
                 f"{error} {error.__cause__}" if self._address.cluster and error.__cause__ else error
             )
-            raise DirectoryError(f"{self._address}: {cause}") from None
+            kind = NoStoreError if "no kvresume store" in str(error) else DirectoryError
+            raise kind(f"{self._address}: {cause}") from None
 
     def close(self) -> None:
         self._loop.run_until_complete(self._hang_up())

@@ -1,0 +1,170 @@
+"""``kvresume doctor``. Most tests ask vLLM in this process, which saves importing it again."""
+
+import dataclasses
+import json
+import os
+
+import pytest
+from typer.testing import CliRunner
+
+from kvresume.cli import app
+from kvresume.doctor import memory, probe, setup, versions
+from kvresume.doctor.facts import Facts, Step
+from tests.rig import servers
+from tests.rig.config import write_model
+from tests.rig.engine import tokens
+from tests.rig.upkeep import RESTORED
+
+HAS_DEVICE = "VLLM_TARGET_DEVICE" not in os.environ
+needs_device = pytest.mark.skipif(
+    not HAS_DEVICE, reason="this build of vLLM can't build a model here"
+)
+
+
+def run(settings, *words):
+    config = json.dumps({"kv_connector_extra_config": settings})
+    result = CliRunner(env=RESTORED).invoke(
+        app, ["doctor", *words, "--kv-transfer-config", config, "--json"]
+    )
+    report = json.loads(result.stdout)
+    assert result.exit_code == (not report["ok"])
+    assert "hunter2" not in result.output
+    return report["findings"]
+
+
+def problems(findings, check):
+    return [
+        f"{one['level']}: {one['text']} {one['fix']}"
+        for one in findings
+        if one["check"] == check and one["level"] != "ok"
+    ]
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr(setup, "ask_vllm", lambda question: Facts(Step.DONE, device="cpu"))
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    def ask(question):
+        facts = []
+        probe.learn(question, lambda one: facts.append(dataclasses.replace(one)))
+        return facts[-1]
+
+    monkeypatch.setattr(setup, "ask_vllm", ask)
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # vLLM sets variables for its workers
+
+
+@needs_device
+def test_sound_machine_and_model_pass_and_nothing_is_created(model, store):
+    settings = {"store": str(store), "store_size": "1G", "host_memory": "64M"}
+    findings = run(settings, str(model), "--block-size", "128")
+    assert [one for one in findings if one["level"] != "ok"] == []
+    checks = {"versions", "settings", "engine", "admission", "model", "memory", "store"}
+    assert {one["check"] for one in findings} == checks
+    assert "1 full (128-token blocks, 128.0 KiB pages)" in str(findings)
+    assert not store.exists()
+
+
+@needs_device
+@pytest.mark.parametrize(
+    ("settings", "flags", "check", "text"),
+    [
+        ({"host_memory": "1M"}, [], "memory", "Set host_memory to 6MiB or more"),
+        ({}, ["--no-such-flag"], "engine", "--no-such-flag"),
+        ({}, ["--max-model-len", "99999999"], "engine", "max_model_len"),
+        ({"stor": "x"}, [], "settings", "did you mean 'store'"),
+        ({"store": "redis://:hunter2@host/x"}, [], "settings", "database number"),
+    ],
+)
+def test_mistake_is_named(tmp_path, in_process, settings, flags, check, text):
+    model = write_model(tmp_path / "model")
+    (problem,) = problems(run({"store": "memory"} | settings, str(model), *flags), check)
+    assert problem.startswith("error")
+    assert text in problem
+
+
+def test_missing_admission_hook_is_named(in_process, monkeypatch):
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+    monkeypatch.delattr(KVConnectorBase_V1, "bind_kv_cache_manager")
+    assert "bind_kv_cache_manager" in str(problems(run({"store": "memory"}), "admission"))
+
+
+def test_vllm_that_crashes_on_import_is_reported(tmp_path, monkeypatch):
+    (tmp_path / "vllm.py").write_text("import os; os.abort()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    (problem,) = problems(run({}), "engine")
+    assert "vLLM can't be imported: the process was killed" in problem
+
+
+def test_folder(quick, start, store):
+    engine = start()
+    engine.turn(tokens(70))
+    assert problems(run({"store": str(store), "store_size": "1G"}), "store") == []
+    assert (
+        "Lower store_size" in problems(run({"store": str(store), "store_size": "900T"}), "store")[0]
+    )
+    assert "can write to" in problems(run({"store": f"{__file__}/store"}), "store")[0]
+    engine.close()
+    (store / "directory.sqlite").write_bytes(b"garbage" * 1000)
+    assert "not a database" in problems(run({"store": str(store)}), "store")[0]
+
+
+def test_server(quick, tmp_path):
+    with servers.Redis(tmp_path / "server", password="right") as server:
+        url = f"redis://:right@127.0.0.1:{server.port}"
+        assert problems(run({"store": url}), "store") == []
+        assert server.client.keys("{*") == []
+        assert "password" in problems(run({"store": url.replace("right", "hunter2")}), "store")[0]
+        assert (
+            "pages is not valid"
+            in problems(run({"store": url, "pages": {"type": "s3"}}), "store")[0]
+        )
+        server.client.config_set("maxmemory", 2**30, "maxmemory-policy", "allkeys-lru")
+        policy, size = problems(run({"store": url}), "store")
+        assert ("noeviction" in policy, "1.0 GiB, is under store_size" in size) == (True, True)
+        server.client.hset("{kvresume}:records", "format", 2)
+        assert "it has format 2" in problems(run({"store": url}), "store")[-1]
+    assert "Connect call failed" in problems(run({"store": url}), "store")[0]
+
+
+@pytest.mark.parametrize(("limit_gib", "level"), [(3, "error"), (6, "warning"), (16, "ok")])
+def test_host_memory_against_a_containers_limit(quick, tmp_path, limit_gib, level):
+    for name, text in {
+        "proc/meminfo": "MemTotal: 99000000 kB\nMemAvailable: 90000000 kB",
+        "proc/self/cgroup": "0::/pod/engine",
+        "sys/fs/cgroup/pod/engine/memory.max": "max",
+        "sys/fs/cgroup/pod/memory.max": str(limit_gib * 2**30),
+        "sys/fs/cgroup/pod/memory.stat": f"anon {3 * 2**30}\nfile {9 * 2**30}",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (finding,) = memory.check_host_memory(setup.read_setup(None, []), tmp_path)
+    assert finding.level == level
+
+
+@pytest.mark.parametrize(
+    ("vllm", "needs", "installed", "worst", "text"),
+    [
+        ("0.33.0", ">=1.27", "1.40.0", "ok", "vllm 0.33.0"),
+        ("0.35.0", ">=1.44", "1.40.0", "error", "pip install --upgrade 'opentelemetry-api>=1.44'"),
+        ("0.35.0", ">=1.44", "1.44.0", "ok", "the cap is overridden"),
+        ("0.11.0", ">=1.27", "1.40.0", "warning", "outside the known releases"),
+    ],
+)
+def test_conflicts_with_lmcaches_pins(tmp_path, vllm, needs, installed, worst, text):
+    for name, version, requires in (
+        ("kvresume", "1", "lmcache==1"),
+        ("lmcache", "1", "opentelemetry-api<=1.40.0"),
+        ("vllm", vllm, f"opentelemetry-api{needs}"),
+        ("opentelemetry_api", installed, "nothing"),
+    ):
+        (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (folder / "METADATA").write_text(
+            f"Name: {name}\nVersion: {version}\nRequires-Dist: {requires}"
+        )
+    findings = list(versions.check_versions([str(tmp_path)]))
+    assert {one.level for one in findings} == {"ok", worst}
+    assert text in " ".join(f"{one.text} {one.fix}" for one in findings)
