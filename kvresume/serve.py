@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -28,7 +29,7 @@ _SECRETS = {"api-key", "hf-token"}
 
 
 def vllm_command(model: str, fragment: Fragment | None, user_words: Sequence[str]) -> list[str]:
-    given = list(_split(user_words))
+    given = [(name, _expanded(name, words)) for name, words in _split(user_words)]
     in_file = _config_file(given)
     taken = {name.partition(".")[0].removeprefix("no-") for name in [*in_file, *dict(given)]}
     flags = DEFAULT_FLAGS | (fragment.flags if fragment else {})
@@ -91,6 +92,13 @@ def _split(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
         root, dot, path = words[start].partition("=")[0].partition(".")
         name = root[2:].replace("_", "-") + dot + path if root.startswith("--") else ""
         yield name, list(words[start:end])
+
+
+def _expanded(name: str, words: list[str]) -> list[str]:
+    """A shell leaves the ~ in ``--config=~/flags.yaml``, and so does vLLM."""
+    if name != "config":
+        return words
+    return ["--config", os.path.expanduser(_value(name, words))]  # noqa: PTH111
 
 
 def _value(name: str, words: list[str]) -> str:

@@ -12,6 +12,7 @@ from kvresume.bench.agents import Workload
 from kvresume.bench.driver import Api, Run, Turn
 from kvresume.bench.report import summarize
 from kvresume.cli import app
+from tests.rig.browser import browser_page
 
 SMALL = ("--agents", "2", "--turns", "3", "--prompt-tokens", "20", "--gap", "0")
 
@@ -120,3 +121,53 @@ def test_url_without_a_scheme_is_refused():
     result = CliRunner().invoke(app, ["bench", "not-a-url"])
     assert result.exit_code == 2
     assert "http://" in result.stderr
+
+
+async def test_report_gathers_arms_and_draws_them(tmp_path):
+    report, hostile = tmp_path / "report.html", "</script><img src=x onerror=alert(1)>"
+
+    async def chat(request):
+        size = 10 * len((await request.json())["messages"])
+        details = {"cached_tokens": max(size - 20, 0)}
+        usage = {"prompt_tokens": size, "completion_tokens": 2, "prompt_tokens_details": details}
+        return web.json_response({"choices": [{"message": {"content": "ok"}}], "usage": usage})
+
+    await bench(plain_chat([]), "--report", str(report), "--model", hostile)
+    result = await bench(chat, "--report", str(report), "--json")
+    reuse, before = json.loads(result.stdout)["reuse"], report.read_bytes()
+    refused = await bench(chat, "--report", str(report), "--turns", "4")
+    assert (refused.exit_code, "turns is 3 there and 4 here" in refused.stderr) == (1, True)
+    assert report.read_bytes() == before
+
+    def look():
+        with browser_page() as page:
+            page.goto(report.as_uri())
+            assert page.locator("thead th").all_inner_texts() == [hostile, "[/odd] name"]
+            cells = page.locator("tr", has=page.get_by_text("reuse", exact=True)).locator("td")
+            assert cells.all_inner_texts() == ["n/a", f"{reuse:.3f}"]
+            assert page.get_by_role("img", name="mean seconds").locator("circle").count() == 6
+
+    await asyncio.to_thread(look)
+
+
+async def test_report_does_not_overwrite_another_file(tmp_path):
+    (notes := tmp_path / "notes.html").write_text("mine")
+    seen = []
+    result = await bench(plain_chat(seen), "--report", str(notes))
+    assert (result.exit_code, notes.read_text(), seen) == (1, "mine", [])
+    assert "isn't a report" in result.stderr
+
+
+async def test_arms_get_the_same_prompts():
+    seen, apps = ([], []), [web.Application(), web.Application()]
+    for one, requests in zip(apps, seen, strict=True):
+        one.router.add_post("/v1/chat/completions", plain_chat(requests))
+    async with (
+        TestServer(apps[0], host="127.0.0.1") as a,
+        TestServer(apps[1], host="127.0.0.1") as b,
+    ):
+        arms = ["--arm", f"a={a.make_url('/')}", "--arm", f"b={b.make_url('/')}"]
+        command = ["bench", *arms, *SMALL, "--model", "m", "--json"]
+        result = await asyncio.to_thread(CliRunner().invoke, app, command)
+    assert list(json.loads(result.stdout)) == ["a", "b"]
+    assert sorted(map(str, seen[0])) == sorted(map(str, seen[1])) != []

@@ -1,10 +1,12 @@
 """``kvresume doctor``. Most tests ask vLLM in this process, which saves importing it again."""
 
 import dataclasses
+import importlib.metadata
 import json
 import os
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from kvresume.cli import app
@@ -15,7 +17,7 @@ from tests.rig.config import write_model
 from tests.rig.engine import tokens
 from tests.rig.upkeep import RESTORED
 
-HAS_DEVICE = "VLLM_TARGET_DEVICE" not in os.environ
+HAS_DEVICE = torch.cuda.is_available() or not any(importlib.metadata.distributions(name="vllm"))
 needs_device = pytest.mark.skipif(
     not HAS_DEVICE, reason="this build of vLLM can't build a model here"
 )

@@ -1,5 +1,6 @@
 """Fragments, and the command that `kvresume serve` makes of them."""
 
+import codecs
 import json
 import shlex
 from pathlib import Path
@@ -183,3 +184,15 @@ def test_credentials_leave_the_command_line_for_the_environment(monkeypatch):
         monkeypatch.setenv(name, value)
     moved = parse_settings(json.loads(command[-1])["kv_connector_extra_config"])
     assert (moved.address, moved.pages) == (parse_settings(settings).address, pages)
+
+
+@pytest.mark.parametrize("start", [b"", codecs.BOM_UTF8])
+def test_config_file_as_people_write_it(read_by_vllm, tmp_path, monkeypatch, start):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    text = (
+        "kv-transfer-config:\r\n  kv_connector_extra_config: {host_memory: 16 GiB}\r\nport: 9\r\n"
+    )
+    (tmp_path / "flags.yaml").write_bytes(start + text.encode())
+    flags = read_by_vllm("model", "--config=~/flags.yaml")
+    settings = parse_settings(flags.kv_transfer_config.kv_connector_extra_config)
+    assert (flags.port, settings.host_memory) == (9, 2**34)

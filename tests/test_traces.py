@@ -6,6 +6,7 @@ import itertools
 import json
 import operator
 import random
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -195,3 +196,12 @@ def test_simulated_loss_is_small_when_all_fits_or_nothing_is_reused(is_reused):
     ours, lru = both_arms(traces, 0.2 if is_reused else 3, turns=300, **SLOW_PREFILL)
     assert ours.held_turns == 0
     assert ours.turns_per_hour >= 0.98 * lru.turns_per_hour
+
+
+def test_files_as_people_write_them(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder))
+    (expected,) = load_traces(folder / "a.json")
+    text = json.dumps(json.loads((folder / "a.json").read_text()), indent=1).replace("\n", "\r\n")
+    for encoding in ("utf-8-sig", "utf-16"):
+        (folder / "a.json").write_bytes(text.encode(encoding))
+        assert load_traces(Path("~/a.json")) == [expected]

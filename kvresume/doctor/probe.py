@@ -19,7 +19,8 @@ def learn(question: Question, keep: Callable[[Facts], object]) -> None:
     """Has the facts kept before each step, so that a crash loses only the later ones."""
     facts = Facts()
     try:
-        for facts.step in _steps(question, facts):
+        for step in _steps(question, facts):
+            facts.step = step
             keep(facts)
         facts.step = Step.DONE
     except Exception as error:

@@ -26,7 +26,7 @@ Installed = Mapping[str, Distribution]
 def check_versions(path: Sequence[str] | None = None) -> Iterator[Finding]:
     installed: dict[str, Distribution] = {}
     for one in distributions(path=list(path or sys.path)):
-        if name := one.metadata.get("Name"):  # an interrupted install leaves a folder with none
+        if name := one.name:  # an interrupted install leaves a folder with none
             installed.setdefault(canonicalize_name(name), one)
     yield _lmcache_release(installed)
     vllm = next((one for name, one in installed.items() if _is_vllm(name, one)), None)

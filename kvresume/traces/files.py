@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import zlib
 from array import array
 from pathlib import Path
@@ -33,6 +34,7 @@ class _File(msgspec.Struct):
 
 def load_traces(folder: Path) -> list[Trace]:
     """Its ``*.json`` and ``*.json.gz``, in the order of their names."""
+    folder = Path(os.path.expanduser(folder))  # noqa: PTH111  pathlib's raises for an unknown user
     try:
         files = sorted(folder.iterdir()) if folder.is_dir() else [folder]
     except OSError as error:
