@@ -28,7 +28,7 @@ def run(settings, *words):
     result = CliRunner(env=RESTORED).invoke(
         app, ["doctor", *words, "--kv-transfer-config", config, "--json"]
     )
-    report = json.loads(result.stdout)
+    report = json.loads(result.stdout[result.stdout.index("{\n") :])  # vLLM logs there too
     assert result.exit_code == (not report["ok"])
     assert "hunter2" not in result.output
     return report["findings"]

@@ -1,5 +1,6 @@
 """The status port, the commands that read it, and the log."""
 
+import ast
 import json
 import re
 import socket
@@ -132,5 +133,20 @@ def test_log_stays_short_under_a_thousand_waiters(start, log):
 
 
 def test_manual_lists_every_reason():
-    manual = (ROOT / "docs" / "operations.md").read_text()
+    manual = (ROOT / "docs" / "monitoring.md").read_text()
     assert [reason for reason in Reason if f"`{reason}`" not in manual] == []
+
+
+def test_manual_lists_every_log_line():
+    table = (ROOT / "docs" / "monitoring.md").read_text().partition("## Log lines")[2]
+    cells = [row.split("|")[1] for row in table.splitlines() if row.startswith("| `")]
+    listed, formats = re.findall(r"`(.+?)`", " ".join(cells)), []
+    for file in (ROOT / "kvresume").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            match node:
+                case ast.Call(ast.Attribute(ast.Name("logger"), level), [ast.Constant(text), *_]):
+                    formats += [text] * (level != "debug")
+                case ast.Call(ast.Name("LogLine"), [_, ast.Constant(kind), _]):
+                    formats.append(kind)
+    assert len(formats) > 20
+    assert [text for text in formats if not any(x in text or text in x for x in listed)] == []

@@ -201,7 +201,7 @@ def test_simulated_loss_is_small_when_all_fits_or_nothing_is_reused(is_reused):
 def test_files_as_people_write_them(folder, monkeypatch):
     monkeypatch.setenv("HOME", str(folder))
     (expected,) = load_traces(folder / "a.json")
-    text = json.dumps(json.loads((folder / "a.json").read_text()), indent=1).replace("\n", "\r\n")
+    text = json.dumps(json.loads((folder / "a.json").read_bytes()), indent=1).replace("\n", "\r\n")
     for encoding in ("utf-8-sig", "utf-16"):
         (folder / "a.json").write_bytes(text.encode(encoding))
         assert load_traces(Path("~/a.json")) == [expected]
