@@ -60,6 +60,7 @@ def misses(server, store):
     server.status()
     kvresume("store", "delete", "--all", "--store", str(store))
     answers["evicted_from_store"] = server.complete(prompts[3])
+    server.complete(prompts[3])  # a hit on the GPU
     return answers
 
 

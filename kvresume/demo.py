@@ -51,6 +51,8 @@ def run_demo(agents: int, turns: int) -> None:
             progress.print(f"{name}: starting the engine, which takes about a minute")
             log = Path(scratch) / "engine.log"
             with launch.vllm_server(MODEL, flags + extra, log, environment) as (url, _):
+                if extra:
+                    progress.print(f"Its live page is at http://127.0.0.1:{port}")
                 with turn_progress(name, workload.agents * workload.turns) as on_turn:
                     run = asyncio.run(run_workload(url, workload, api=Api.CHAT, on_turn=on_turn))
                 if extra:

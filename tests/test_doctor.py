@@ -61,7 +61,7 @@ def in_process(monkeypatch):
 @needs_device
 def test_sound_machine_and_model_pass_and_nothing_is_created(model, store):
     settings = {"store": str(store), "store_size": "1G", "host_memory": "64M"}
-    findings = run(settings, str(model), "--block-size", "128")
+    findings = run(settings, str(model), "--block-size", "128", "--dtype", "float32")
     assert [one for one in findings if one["level"] != "ok"] == []
     checks = {"versions", "settings", "engine", "admission", "model", "memory", "store"}
     assert {one["check"] for one in findings} == checks

@@ -91,11 +91,18 @@ def test_named_conversation_that_is_summarised(engine):
     engine.stored_turn(tokens(600), session_id="talk")
     found = spans(engine, tokens(64) + tokens(100, seed=1), session_id="talk")
     assert found == [("history_rewritten", 64, 163, "at token 64")]
+    assert engine.connector.history.latest(0)["latest_turns"][0]["turn"] == 2
 
 
 def test_prompts_that_share_a_header_and_a_footer_are_new(engine):
     for seed in range(1, 9):
         assert spans(engine, tokens(64) + tokens(400, seed) + tokens(100, seed=99)) == []
+
+
+def test_a_common_phrase_does_not_make_strangers_one_conversation(engine):
+    for seed in range(1, 9):
+        start, phrase = [*tokens(5), seed, *tokens(60, seed=98)], tokens(64, seed=99)
+        assert spans(engine, start + tokens(400, seed) + phrase) == []
 
 
 def test_eviction_and_a_rewrite_each_get_their_part(engine, store):
@@ -120,10 +127,10 @@ def test_state_is_not_at_the_rewrite(start):
 def test_other_namespace(engine):
     prompt = engine.stored_turn(tokens(100), cache_salt="pepper")
     found = spans(engine, prompt, cache_salt="paprika")
-    assert found == [("other_namespace", 0, 103, "another cache_salt")]
+    assert found == [("other_namespace", 0, 103, "under another cache_salt")]
     prompt = engine.stored_turn(tokens(100, seed=1))
     assert engine.scheduler.reset_prefix_cache(reset_connector=True)
-    assert spans(engine, prompt) == [("other_namespace", 0, 103, "the cache was reset")]
+    assert spans(engine, prompt) == [("other_namespace", 0, 103, "after a cache reset")]
 
 
 def test_lookup_that_times_out_leaves_the_new_tokens_new(engine):

@@ -30,6 +30,8 @@ class Transcript:
     context: Prompt
     """Without its tokens."""
     saved: Saved
+    turn: int
+    """Among the requests with its session id."""
     marks: list[int] = field(default_factory=list)
 
 
@@ -62,12 +64,13 @@ class Transcripts:
     ) -> tuple[Transcript | None, Past | None]:
         if prompt.embeddings:  # its tokens are placeholders
             return None, None
-        new = Transcript(array("I", prompt.tokens), prompt.with_tokens([]), saved)
+        named = self._by_name.get(prompt.conversation or "")
+        turn = named.turn + 1 if named else 0
+        new = Transcript(array("I", prompt.tokens), prompt.with_tokens([]), saved, turn)
         if own := self._ended.get(conversation):
             return new, _past(own, new, len(own.tokens))
         if past := self._recognise(new):
             return new, past
-        named = self._by_name.get(prompt.conversation or "")
         return new, _past(named, new, len(named.tokens)) if named else None
 
     def end(self, conversation: int, new: Transcript, reply: Sequence[int], kv_tokens: int) -> None:
@@ -100,11 +103,12 @@ class Transcripts:
             is_known = np.isin(marks[changed], old_marks)
             # The change must be followed mostly by old text, or a shared footer would do.
             mostly = np.flatnonzero(is_known & (np.cumsum(2 * is_known - 1) > 0))
-            if len(mostly) > 1:
+            is_late = np.isin(marks, old.marks)
+            if is_late[changed][mostly].any():
                 place, mark = places[changed][mostly[-1]], marks[changed][mostly[-1]]
                 shift = place - old_places[old_marks == mark][-1]
                 pasts.append(_past(old, new, len(old.tokens) + int(shift)))
-            else:
+            elif is_late[~changed].any():
                 pasts.append(_past(old, new, 0))
         return max(pasts, key=lambda past: (past.seen_tokens, not past.other), default=None)
 
@@ -140,9 +144,9 @@ def _past(old: Transcript, new: Transcript, end_tokens: int) -> Past:
     """``end_tokens`` is where the old request would end in the prompt."""
     common, was, now = _common_tokens(old, new), old.context, new.context
     differences = {
-        "another cache_salt": was.salt != now.salt,
-        "another LoRA adapter": was.adapter != now.adapter,
-        "the cache was reset": was.namespace != now.namespace,
+        "under another cache_salt": was.salt != now.salt,
+        "under another LoRA adapter": was.adapter != now.adapter,
+        "after a cache reset": was.namespace != now.namespace,
     }
     return Past(
         common,

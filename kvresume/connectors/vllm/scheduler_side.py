@@ -364,6 +364,7 @@ class SchedulerSide:
         record = self._history.begin(request.request_id, name, conversation.turn, size, now)
         record.saved.why_not = None if hints.stores else "the request said not to"
         transcript, past = self._transcripts.arrive(conversation.id, prompt, record.saved)
+        record.turn = max(record.turn, transcript.turn if transcript else 0)
         return _Tracked(request, conversation, record, transcript, past)
 
     def _close_record(self, tracked: _Tracked) -> None:
