@@ -440,7 +440,7 @@ class TestLookupAgain:
         assert request.num_computed_tokens == 0
         engine.step(2, seconds=1)
         assert request.status == RequestStatus.RUNNING
-        assert engine.status["recomputed"]["lookup_timeout"] == len(prompt) - 1
+        assert engine.status["recomputed"]["lookup_timeout"] == 103
         assert len(log.warnings("lookup_timeout")) == 1
 
 

@@ -59,10 +59,10 @@ def routed(start):
     return routed
 
 
-@pytest.mark.parametrize(("store", "medium"), [({}, "STORAGE"), ({"store": "memory"}, "CPU")])
+@pytest.mark.parametrize(("settings", "medium"), [({}, "STORAGE"), ({"store": "memory"}, "CPU")])
 @pytest.mark.parametrize("layers", [layouts.full, layouts.recurrent])
-def test_stored_blocks_are_announced_as_vllm_announces_its_own(routed, store, medium, layers):
-    engine, router = routed(store, layers=layers)
+def test_stored_blocks_are_announced_as_vllm_announces_its_own(routed, settings, medium, layers):
+    engine, router = routed(settings, layers=layers)
     first = engine.turn(tokens(70), reply=20, cache_salt="salt")
     engine.turn([*first.all_token_ids, *tokens(40, 1)], cache_salt="salt")
     assert len(router.tiers[medium]) == 133 // BLOCK

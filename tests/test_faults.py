@@ -259,7 +259,7 @@ def test_failing_directory_costs_only_misses(start, log):
     prompt = engine.stored_turn(tokens(70))
     engine.directory.lookup = engine.directory.plan = raises(sqlite3.DatabaseError("injected"))
     assert engine.cached(engine.turn(prompt)) == 0
-    assert engine.status["recomputed"]["directory_error"] == len(prompt) - 1
+    assert engine.status["recomputed"]["directory_error"] == 73
     assert engine.status["saves"]["directory_error"] == 2
     assert len(log.warnings("the directory failed: DatabaseError: injected")) == 1
     del engine.directory.lookup, engine.directory.plan

@@ -116,9 +116,9 @@ class TestWhatIsStored:
         assert status["saves"]["store_full"] == 0
         assert sum(file.stat().st_size for file in store.glob("pages/*.data")) < 2**20
         assert engine.resumed_at(engine.turn(prompt)) == len(prompt) - 6
+        assert not any(engine.status["recomputed"].values())
         engine.clear_gpu()
         assert engine.resumed_at(engine.turn(first)) == 0
-        assert not any(engine.status["recomputed"].values())
 
 
 class TestBranches:

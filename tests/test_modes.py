@@ -53,7 +53,7 @@ class TestRanks:
             )
             for index, status_port in [(0, "off"), (3, port - 3)]
         ]
-        assert engines[1].connector.status_server.url == f"http://127.0.0.1:{port}/status"
+        assert engines[1].connector.status_server.url == f"http://127.0.0.1:{port}"
         prompt = engines[0].stored_turn(tokens(EDGE + 3))
         assert engines[1].resumed_at(engines[1].turn(prompt)) == EDGE + 6
 
