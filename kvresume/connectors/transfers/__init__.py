@@ -1,1 +1,1 @@
-"""A rank's work: pages move between blocks, host memory and the folder, off the engine's thread."""
+"""A rank's work: pages move between blocks, host memory and the store, off the engine's thread."""

@@ -233,8 +233,10 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
     def get_kv_connector_stats(self) -> Stats | None:
         if self._side_loop is None:  # a worker's
             return None
-        is_last = self._guarded(lambda side: side.is_idle, False)
-        return self._meter.take(self.clock(), is_last=is_last)
+        side, now = self.scheduler_side, self.clock()
+        # An engine that goes idle takes no step with which a later report could go.
+        is_last = side and not self._off_reason and side.is_idle
+        return self._meter.take(now) if is_last or now >= self._meter.due else None
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:

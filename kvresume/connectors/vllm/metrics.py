@@ -81,13 +81,10 @@ class Meter:
         self._history = history
         self._report_status = report_status
         self._sent: dict[str, Counter[str]] = defaultdict(Counter)
-        self._due = -math.inf
+        self.due = -math.inf
 
-    def take(self, now: float, *, is_last: bool) -> Stats | None:
-        """``is_last`` says that the engine may take no further step."""
-        if now < self._due and not is_last:
-            return None
-        self._due, status = now + REPORT_SECONDS, self._report_status()
+    def take(self, now: float) -> Stats:
+        self.due, status = now + REPORT_SECONDS, self._report_status()
         data = _gauges(status)
         for name, counts in _counters(status).items():
             totals = Counter({str(label): count for label, count in counts.items()})

@@ -4,16 +4,16 @@ Nothing here blocks once the engine has started.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from kvresume.bridge.accounting import Counters, Reason
+from kvresume.bridge.accounting import Counters, Reason, TokenSources
 from kvresume.bridge.admission import RestoreAdmission
 from kvresume.bridge.causes import Causes
-from kvresume.bridge.conversations import Conversation, Conversations
+from kvresume.bridge.conversations import Conversations
 from kvresume.bridge.hints import parse_hints
-from kvresume.bridge.history import History, Record
+from kvresume.bridge.history import History
 from kvresume.bridge.keys import Prompt
 from kvresume.bridge.line import Line
 from kvresume.bridge.lookups import Lookups
@@ -34,7 +34,6 @@ from kvresume.bridge.messages import (
 )
 from kvresume.bridge.restores import Restores
 from kvresume.bridge.saves import Saves
-from kvresume.bridge.transcripts import Past, Transcript, Transcripts
 from kvresume.bridge.waits import Waits
 from kvresume.bridge.warm import WarmSet
 from kvresume.connectors.log import Throttle, logger
@@ -48,23 +47,11 @@ from kvresume.connectors.vllm.pins import Pins
 from kvresume.connectors.vllm.preemption import unlist_unwritten_on_preemption
 from kvresume.connectors.vllm.prefills import Prefills
 from kvresume.connectors.vllm.prompts import is_cacheable, prompt_of
+from kvresume.connectors.vllm.records import Records, Tracked
 from kvresume.connectors.vllm.startup import Engine
 from kvresume.connectors.vllm.storage import Storage
 from kvresume.connectors.vllm.wire import StepReports
 from kvresume.settings import Settings
-
-
-@dataclass
-class _Tracked:
-    request: Any
-    conversation: Conversation
-    record: Record
-    transcript: Transcript | None
-    past: Past | None
-    gpu_tokens: int = 0
-    """Its GPU hit at the last poll, on an engine where that can end inside a block."""
-    restored_tokens: int = 0
-    store_tokens: int = 0
 
 
 class SchedulerSide:
@@ -85,11 +72,9 @@ class SchedulerSide:
         self._manager = engine.manager if engine.support.has("reservations") else None
         self._outbox = outbox
         self._counters = counters
-        self._history = history
         self._clock = clock
         self._log = Throttle()
-        self._transcripts = Transcripts()
-        self._requests: dict[str, _Tracked] = {}
+        self._requests: dict[str, Tracked] = {}
         self._stalling = False
 
         self.storage = storage = Storage(settings, engine, side_loop, thread, clock)
@@ -102,7 +87,7 @@ class SchedulerSide:
             engine.layout, store_blocks, outbox, counters, tell_workers=storage.keeps_copies
         )
         last_tier = Reason.EVICTED_FROM_STORE if storage.is_lasting else Reason.EVICTED_FROM_HOST
-        self._causes = Causes(engine.layout, counters, last_tier)
+        self._records = Records(history, Causes(engine.layout, counters, last_tier), counters)
         self.prefills = Prefills()
         self.pins = Pins(engine.pool)
         self.ledger: Ledger | None = None
@@ -154,8 +139,7 @@ class SchedulerSide:
         prompt = prompt_of(request, request.num_tokens, self._namespace.key)
         if tracked := self._requests.get(request.request_id):
             self.conversations.wait(tracked.conversation, self._clock())
-            tracked.record.state = "queued"
-            tracked.record.note(self._clock(), "preempted")
+            self._records.preempted(tracked, self._clock())
         else:
             tracked = self._requests[request.request_id] = self._track(request, prompt)
         self.checkpoints.forget(request.request_id)
@@ -206,12 +190,8 @@ class SchedulerSide:
             restore = self.restores.admitted(request_id, tracked.gpu_tokens)
             if self.ledger is not None:
                 self.ledger.running(request)
-            if not restore.resumed:
-                tracked.restored_tokens = restore.restored_tokens
-                tracked.store_tokens = restore.store_tokens
-                self._history.unmetered.append(tracked.record)
             conversation, now = tracked.conversation, self._clock()
-            self._causes.account(restore, now)
+            self._records.admitted(restore, now)
             hit_tokens = restore.local_tokens + restore.restored_tokens
             self.conversations.run(conversation, hit_tokens, now)
             self.prefills.admitted(request, hit_tokens, now)
@@ -276,10 +256,11 @@ class SchedulerSide:
             self.restores.cancel(request_id)
         self.prefills.stop(request_id, self._clock())
         self.conversations.end(tracked.conversation, request.num_tokens, self._clock())
-        self._close_record(tracked)
+        self._records.finished(tracked, self._clock())
         self.checkpoints.finished(request, block_ids)
         self._flush()
-        return tracked.restored_tokens, tracked.store_tokens
+        tokens = tracked.record.tokens or TokenSources()
+        return tokens.host + tokens.store, tokens.store
 
     def will_free_blocks(self) -> bool:
         """vLLM asks this when a running request needs a block and there is none."""
@@ -351,7 +332,7 @@ class SchedulerSide:
             self._gate.remove()
         self.pins.unpin_all()
 
-    def _track(self, request: Any, prompt: Prompt) -> _Tracked:
+    def _track(self, request: Any, prompt: Prompt) -> Tracked:
         hints, num_ignored = parse_hints(getattr(request, "kv_transfer_params", None))
         self._counters.ignored_hints += num_ignored
         if not is_cacheable(request, self._engine.vllm_config):
@@ -360,21 +341,7 @@ class SchedulerSide:
         priority = request.priority if by_priority else 0
         now = self._clock()
         conversation = self.conversations.arrive(prompt, hints, priority, now)
-        name, size = prompt.conversation or f"#{conversation.id}", len(prompt.tokens)
-        record = self._history.begin(request.request_id, name, conversation.turn, size, now)
-        record.saved.why_not = None if hints.stores else "the request said not to"
-        transcript, past = self._transcripts.arrive(conversation.id, prompt, record.saved)
-        record.turn = max(record.turn, transcript.turn if transcript else 0)
-        return _Tracked(request, conversation, record, transcript, past)
-
-    def _close_record(self, tracked: _Tracked) -> None:
-        request, record = tracked.request, tracked.record
-        self._counters.generated_tokens += request.num_output_tokens
-        record.state = "finished" if record.tokens else "cancelled"
-        record.note(self._clock(), record.state, f"{request.num_output_tokens} tokens generated")
-        if tracked.transcript and record.tokens:
-            reply, kv_tokens = request.output_token_ids[:], compat.tokens_with_kv(request)
-            self._transcripts.end(tracked.conversation.id, tracked.transcript, reply, kv_tokens)
+        return self._records.arrived(request, prompt, conversation, now)
 
     def _choose_admission(self) -> RestoreAdmission | None:
         engine = self._engine
