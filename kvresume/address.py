@@ -26,6 +26,8 @@ class RedisAddress:
     """It starts every key, so one server can hold several stores."""
     username: str | None = field(default=None, repr=False)
     password: str | None = field(default=None, repr=False)
+    pages_type: str = "valkey"
+    """Of the LMCache adapter that has the pages."""
 
     def __str__(self) -> str:
         """Without credentials."""

@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -52,7 +53,8 @@ def vllm_command(model: str, fragment: Fragment | None, user_words: Sequence[str
 
 def without_secrets(command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Moves the store's credentials to the environment, since vLLM logs its arguments."""
-    transfer, environment = json.loads(command[-1]), {}
+    transfer = json.loads(command[-1])
+    environment: dict[str, str] = {}
     if transfer["kv_connector"] == plugin.NAME:
         settings = _transfer_object(transfer["kv_connector_extra_config"])
         transfer["kv_connector_extra_config"] = settings
@@ -61,11 +63,19 @@ def without_secrets(command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
             settings["store"] = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
             environment[USERNAME_VARIABLE] = address.username or ""
             environment[PASSWORD_VARIABLE] = str(address.password)
-        for key, value in (pages := settings.get("pages") or {}).items():
-            if is_secret(key, value) and not value.startswith("${"):
-                name = f"KVRESUME_PAGES_{key.upper()}"
-                environment[name], pages[key] = value, f"${{{name}}}"
+        environment |= _take_secrets(settings.get("pages") or {}, "KVRESUME_PAGES")
     return [*command[:-1], json.dumps(transfer)], environment
+
+
+def _take_secrets(config: dict[str, Any], prefix: str) -> dict[str, str]:
+    environment = {}
+    for key, value in config.items():
+        name = re.sub(r"\W", "_", f"{prefix}_{key.upper()}")
+        if isinstance(value, dict):
+            environment |= _take_secrets(value, name)
+        elif is_secret(key, value) and not value.startswith("${"):
+            environment[name], config[key] = value, f"${{{name}}}"
+    return environment
 
 
 def printable(command: Sequence[str]) -> str:

@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -59,7 +60,9 @@ def parse_duration(text: object) -> float:
     return float(found[1]) * _UNIT_SECONDS[found[2]]
 
 
-def _from_environment(value: object) -> object:
+def _from_environment(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _from_environment(inner) for key, inner in value.items()}
     if not (isinstance(value, str) and (found := re.fullmatch(r"\$\{(\w+)\}", value))):
         return value
     if found[1] not in os.environ:
@@ -140,7 +143,7 @@ class Settings(BaseModel):
     def _has_a_type(cls, pages: dict[str, Any] | None) -> dict[str, Any] | None:
         if pages is not None and not isinstance(pages.get("type"), str):
             raise ValueError("no type")
-        return pages and {key: _from_environment(value) for key, value in pages.items()}
+        return pages and _from_environment(pages)
 
     @field_validator("status_port", mode="before")
     @classmethod
@@ -155,7 +158,10 @@ class Settings(BaseModel):
 
     @property
     def address(self) -> RedisAddress | None:
-        return parse_address(self.store) if "://" in self.store else None
+        if "://" not in self.store:
+            return None
+        address = parse_address(self.store)
+        return replace(address, pages_type=self.pages["type"]) if self.pages else address
 
 
 def parse_size(text: str) -> int:

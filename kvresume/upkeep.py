@@ -19,7 +19,7 @@ from kvresume.connectors.health import Health
 from kvresume.connectors.lmcache.alignment import aligned
 from kvresume.connectors.lmcache.host import HostMemory
 from kvresume.connectors.lmcache.objects import CANARY_BYTES, ObjectStore, StoreHealth
-from kvresume.connectors.lmcache.places import place_of
+from kvresume.connectors.lmcache.places import Configured, StoreError, place_of
 from kvresume.connectors.transfers.caretaker import delete_surely
 from kvresume.connectors.transfers.loader import checksum
 from kvresume.settings import Settings
@@ -55,7 +55,7 @@ class Deletion:
     freed_bytes: int
     num_deleted: int
     num_in_use: int
-    """Running requests are reading these, or checkpoints that extend them."""
+    """Running requests are reading or extending these."""
     num_shared: int
     """Other checkpoints start with these. What only they had is gone."""
 
@@ -92,13 +92,17 @@ class Upkeep:
         return sorted(taken, key=lambda listing: listing.start_tokens, reverse=True)
 
     def delete(self, selection: Selection) -> Deletion:
+        self._require_pages()
         chosen = self.select(selection)
         for listing in chosen:
             self._delete_objects(self.tree.retire(listing.id))
         after = {listing.id: listing for listing in self.tree.listing()}
         left = {listing.id for listing in chosen} & after.keys()
-        leased = [listing.id for listing in after.values() if listing.is_leased]
-        in_use = left & {x.id for one in leased for x in self.tree.chain(one, with_manifests=False)}
+        leased = [listing for listing in after.values() if listing.is_leased]
+        salts = {after[one].salt for one in left}
+        others = [one for one in after.values() if one.id not in left and one.salt in salts]
+        # What nobody's checkpoint starts with is left for a save that is under way.
+        in_use = (left & self._with_ancestors(leased)) | (left - self._with_ancestors(others))
         freed_bytes = sum(one.size_bytes for one in chosen) - sum(after[i].size_bytes for i in left)
         return Deletion(freed_bytes, len(chosen) - len(left), len(in_use), len(left - in_use))
 
@@ -106,6 +110,7 @@ class Upkeep:
         """Returns how many orphans it removed, or None if the pages' adapter can't list them."""
         if isinstance(self.tree, FolderTree):
             return self.tree.recover()
+        self._require_pages()
         self.tree.forget_dead_engines()
         try:
             orphans = self._place.orphans(self.tree.wanted_ids)
@@ -117,6 +122,7 @@ class Upkeep:
 
     def check(self, listings: Sequence[Listing], done: Callable[[], object]) -> list[Damage]:
         """Read each manifest and page against its checksum."""
+        self._require_pages()
         unchecked, listed = {listing.id: listing for listing in listings}, self.tree.wanted_ids()
         faults = []
         for tip in listings:
@@ -134,10 +140,26 @@ class Upkeep:
         """Raises unless an engine could use it. A directory that isn't there yet will be made."""
         with suppress(NoStoreError):
             self.tree.kept_tokens([])
+            self._require_pages()
         self._objects.probe_writes(CANARY_BYTES)
 
     def drop(self, listing: Listing) -> None:
         self._delete_objects(self.tree.drop(listing.id))
+
+    def _with_ancestors(self, listings: list[Listing]) -> set[bytes]:
+        ids: set[bytes] = set()
+        for listing in sorted(listings, key=lambda one: -one.start_tokens):
+            if listing.id not in ids:
+                ids.update(link.id for link in self.tree.chain(listing.id, with_manifests=False))
+        return ids
+
+    def _require_pages(self) -> None:
+        """In another bucket, every page would seem damaged, and none would be deleted."""
+        is_elsewhere = isinstance(self._place, Configured) and not self._objects.has_canary()
+        if is_elsewhere and next(self.tree.listing(), None):
+            raise StoreError(
+                "the store's pages can't be found: give the pages that its engines have"
+            )
 
     def _faults(
         self, link: Link, parent: Link | None, listed: set[bytes]

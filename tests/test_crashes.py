@@ -21,7 +21,8 @@ def stored_ids(upkeep):
     return set(upkeep._place.object_ids()) - {b"canary"}
 
 
-def test_killed_savers_leave_whole_checkpoints_and_no_orphans(start, model, shared):
+def test_killed_savers_leave_whole_checkpoints_and_no_orphans(start, model, shared, monkeypatch):
+    monkeypatch.setattr("kvresume.connectors.directory.redis.tree.RETURN_SECONDS", 0)
     settings, chance = shared | {"store_size": "6MiB"}, random.Random(0)
     shared_memory, num_messy, num_checked = set(Path("/dev/shm").glob("*lmcache*")), 0, 0
     start(settings).close()

@@ -76,6 +76,16 @@ def test_pages_on_s3(start, redis, tmp_path):
         settings = {"store": redis.url, "pages": s3.config}
         assert_alternates(start, settings)
         assert redis.page_keys() == []
+        with servers.S3(tmp_path / "other") as other:
+            for wrong in ({"store": redis.url}, settings | {"pages": other.config}):
+                for words in (["check", "--repair"], ["delete", "--all"], ["collect"]):
+                    result = run_store(wrong, *words)
+                    assert (result.exit_code, result.stdout, "pages" in result.stderr) == (
+                        1,
+                        "",
+                        True,
+                    )
+        assert "of type s3" in start({"store": redis.url}).status["store"]["set_aside"]["directory"]
         assert_upkeep_works(settings, lambda: len(s3.files()))
         start.close_all()
 

@@ -1,14 +1,20 @@
 """A Redis or S3 server that fails. Requests finish with the right KV, and storing resumes."""
 
 import logging
+import os
 import re
+import time
+from pathlib import Path
 
 import pytest
 
+from kvresume.bridge.manifest import object_id
 from kvresume.connectors.directory import calls
 from kvresume.connectors.directory.redis import link, tree
 from kvresume.connectors.lmcache import objects
 from kvresume.connectors.transfers import caretaker
+from kvresume.settings import parse_settings
+from kvresume.upkeep import open_upkeep
 from tests.rig import servers
 from tests.rig.engine import tokens
 from tests.rig.faults import set_aside
@@ -16,6 +22,14 @@ from tests.rig.servers import eventually
 
 BUFFER = {"host_mode": "buffer"}
 PERSISTENT = ["--appendonly", "yes", "--appendfsync", "always"]
+
+
+@pytest.fixture
+def output(capfd, monkeypatch):
+    """A call that returns what any logger or native library has printed."""
+    lines = []
+    monkeypatch.setattr(logging.StreamHandler, "emit", lambda self, x: lines.append(self.format(x)))
+    return lambda: (lines, capfd.readouterr())
 
 
 def resumes(engine, seed):
@@ -34,7 +48,7 @@ def assert_one_line_each_way(log, tier):
 
 
 @pytest.mark.parametrize("flags", [PERSISTENT, []], ids=["persistent", "empty"])
-def test_restart(start, tmp_path, log, flags, capfd):
+def test_restart(start, tmp_path, log, flags, output):
     with servers.Redis(tmp_path / "server", *flags) as server:
         engine = start(BUFFER | {"store": server.url})
         prompt = engine.stored_turn(tokens(70))
@@ -49,7 +63,7 @@ def test_restart(start, tmp_path, log, flags, capfd):
         assert_one_line_each_way(log, "the directory is")
         assert len(log.warnings("has lost the directory")) == (not flags)
         assert log.warnings("request") == []
-        assert not re.search("glide|Valkey|Traceback", str(capfd.readouterr()))
+        assert not re.search("glide|Valkey|Traceback", str(output()))
         engine.close()
 
 
@@ -103,7 +117,7 @@ def test_fault_between_a_lookup_and_its_load_drops_nothing(start, tmp_path, faul
         engine.close()
 
 
-def test_refused_password_is_not_logged(start, tmp_path, log, capfd, caplog):
+def test_refused_password_is_not_logged(start, tmp_path, log, output, caplog):
     caplog.set_level(logging.DEBUG, "vllm.kvresume")
     with servers.Redis(tmp_path / "server", password="right") as server:
         engine = start({"store": f"redis://:hunter2@127.0.0.1:{server.port}"})
@@ -113,7 +127,7 @@ def test_refused_password_is_not_logged(start, tmp_path, log, capfd, caplog):
         server.client.config_set("requirepass", "hunter2")
         recover(engine)
         engine.close()
-    assert "hunter2" not in str((causes, log.lines(level=0), capfd.readouterr()))
+    assert "hunter2" not in str((causes, log.lines(level=0), output()))
 
 
 @pytest.mark.parametrize("evicted", ["kvresume@*", "*:records", "*:index", "*"])
@@ -173,7 +187,7 @@ def test_objects_that_their_evictor_never_deleted_are_deleted_by_another(start, 
     eventually(lambda: len(redis.page_keys()) == len(listed))
 
 
-def test_s3_outage(start, redis, tmp_path, log, capfd, monkeypatch):
+def test_s3_outage(start, redis, tmp_path, log, output, monkeypatch):
     with servers.S3(tmp_path / "s3") as s3:
         engine = start(BUFFER | {"store": redis.url, "pages": s3.config})
         prompt = engine.stored_turn(tokens(70))
@@ -187,7 +201,7 @@ def test_s3_outage(start, redis, tmp_path, log, capfd, monkeypatch):
         assert engine.cached(engine.turn(prompt)) == 73
         assert_one_line_each_way(log, "reads from the store")
         engine.close()
-    assert s3.SECRET not in str((log.lines(), capfd.readouterr()))
+    assert s3.SECRET not in str((log.lines(), output()))
 
 
 def test_directory_on_a_hung_disk_stops_holding_up_requests(start, monkeypatch, log):
@@ -201,3 +215,30 @@ def test_directory_on_a_hung_disk_stops_holding_up_requests(start, monkeypatch, 
     eventually(lambda: not set_aside(engine))
     assert engine.cached(engine.turn(prompt)) == 73
     assert_one_line_each_way(log, "the directory is")
+
+
+def test_probes_of_a_server_that_refuses_leak_nothing(tmp_path):
+    def eventfds():
+        with os.scandir("/proc/self/fd") as files:
+            return sum(Path(file.path).resolve().name == "anon_inode:[eventfd]" for file in files)
+
+    with servers.Redis(tmp_path / "server", password="right") as server:
+        settings = parse_settings({"store": f"redis://:wrong@127.0.0.1:{server.port}"})
+        with open_upkeep(settings) as upkeep:
+            before = eventfds()
+            for _ in range(20):
+                with pytest.raises(OSError, match=r"(?i)auth|password"):
+                    upkeep._objects.probe_reads()
+            assert eventfds() < before + 20
+
+
+def test_slow_deletes_make_progress_and_let_writes_through(start, store, monkeypatch):
+    engine = start()
+    engine.turn(tokens(20))
+    own, deleted = engine.transfers().saver.store, []
+    own._adapter.delete = lambda keys: (time.sleep(0.01 * len(keys)), deleted.extend(keys))
+    monkeypatch.setattr(objects, "TASK_SECONDS", 2)
+    engine.transfers().saver.delete([object_id(bytes(16), 0, serial) for serial in range(300)])
+    assert resumes(engine, 1)
+    eventually(lambda: len(deleted) >= 300, seconds=60)
+    assert len(deleted) == len(set(deleted))

@@ -175,7 +175,7 @@ def test_docs_have_the_table_that_the_fragments_give():
 
 
 def test_credentials_leave_the_command_line_for_the_environment(monkeypatch):
-    pages = {"type": "s3", "aws_secret_access_key": "hunter3"}
+    pages = {"type": "s3", "aws_secret_access_key": "hunter3", "inner": {"password": "hunter4"}}
     settings = {"store": "rediss://me:hunter%32@host/1?name=a", "pages": pages}
     flags = ["--kv-transfer-config", json.dumps({"kv_connector_extra_config": settings})]
     assert "hunter" not in serve("model", *flags).output

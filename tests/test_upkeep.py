@@ -2,15 +2,21 @@
 
 import json
 import time
+from contextlib import closing
+from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from kvresume import upkeep
 from kvresume.bridge.manifest import object_id
+from kvresume.connectors.directory.redis import tree
 from kvresume.settings import parse_settings
 from tests.rig.engine import tokens
 from tests.rig.servers import eventually
+from tests.rig.trees import User
 from tests.rig.upkeep import run_store, write_object
+from tests.stores import LAYOUT
 
 HOSTILE = "[bold]x[/] '; --"
 
@@ -150,3 +156,34 @@ def test_mistakes_get_a_message_and_change_nothing(tmp_path, redis):
         assert message in " ".join(result.stderr.replace("│", "").split())
     assert not (tmp_path / "none").exists()
     assert redis.client.keys() == []
+
+
+def test_delete_says_when_a_save_under_way_keeps_something(engine, shared, talks):
+    gate = engine.gate(engine.directory, "publish")
+    engine.add(talks["salted"][0], reply=1, cache_salt="tenant")
+    engine.run_until(lambda: gate.blocked_thread)
+    result = run_store(shared, "delete", "--salt", "tenant")
+    assert (result.exit_code, "others start" in result.stdout) == (1, False)
+
+
+def test_collect_gives_silent_engines_time_to_return(redis, monkeypatch):
+    monkeypatch.setattr(tree, "LIFE_SECONDS", 0.05)
+    with closing(User({"store": redis.url}, LAYOUT)) as user:
+        planned = user.plan(range(40))
+        time.sleep(0.1)
+        user.directory.tree._common["life_seconds"] = 60
+        clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: user.directory.probe())
+        monkeypatch.setattr(tree, "time", clock)
+        run_store({"store": redis.url}, "collect")
+        assert user.publish(planned)
+
+
+def test_damaged_trash_is_settled(redis):
+    with closing(User({"store": redis.url}, LAYOUT)) as user:
+        user.save(range(40))
+        user.directory.drop(next(user.directory.tree.listing()).id)
+    ((field, packed),) = redis.client.hscan_iter("{kvresume}:records", "trash:*")
+    damaged = msgspec.msgpack.decode(packed) | {"ids": ["zz"], "ranks": 1, "pages": 1}
+    redis.client.hset("{kvresume}:records", field, msgspec.msgpack.encode(damaged))
+    assert run_store({"store": redis.url}, "collect").exit_code == 0
+    assert not redis.client.hexists("{kvresume}:records", field)

@@ -60,10 +60,7 @@ class JobThread:
 
     def _run(self) -> None:
         while job := self._next_job():
-            try:
-                job()
-            except Exception:
-                logger.exception("a background job failed")
+            _guarded(job)
             self._jobs.task_done()
 
     def _next_job(self) -> Callable[[], None] | None:
@@ -71,4 +68,11 @@ class JobThread:
             try:
                 return self._jobs.get(timeout=self._idle_seconds)
             except queue.Empty:
-                self._when_idle()
+                _guarded(self._when_idle)
+
+
+def _guarded(job: Callable[[], None]) -> None:
+    try:
+        job()
+    except Exception:
+        logger.exception("a background job failed")

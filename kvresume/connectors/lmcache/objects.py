@@ -20,6 +20,7 @@ from kvresume.connectors.lmcache.places import CANARY_ID, Folder, Place, StoreEr
 T = TypeVar("T")
 TASK_SECONDS = 30.0
 CANARY_BYTES = 4096
+DELETES_PER_CALL = 16
 WRITES_PER_ADAPTER = 100_000
 """An adapter remembers each key that it wrote, unless it is the one that deletes it."""
 
@@ -49,7 +50,7 @@ class ObjectStore:
         self._host = host
         self._connected: Any = None
         self._num_writes = 0
-        self._undeleted: list[bytes] = []
+        self._undeleted: dict[bytes, None] = {}
         self._overdue: tuple[Callable[[], object], Sequence[HostObject]] | None = None
 
     def read(self, items: Sequence[HostObject]) -> list[bool]:
@@ -70,10 +71,17 @@ class ObjectStore:
             raise
 
     def delete(self, object_ids: Collection[bytes]) -> None:
-        """If the store is stuck, they go before the next call. Adapters don't say if it worked."""
-        self._undeleted += object_ids
+        """If the store is slow, some wait for later calls. Adapters don't say if it worked."""
+        self._undeleted |= dict.fromkeys(object_ids)
         with suppress(StoreError):
             self.catch_up()
+
+    @property
+    def has_undeleted(self) -> bool:
+        return bool(self._undeleted)
+
+    def has_canary(self) -> bool:
+        return self._try(self._sees_canary)
 
     def catch_up(self) -> None:
         """Finish what an overdue call held up. Raises if it is still running."""
@@ -128,10 +136,14 @@ class ObjectStore:
                 raise OverdueError("the store is still busy with an overdue call")
             self._overdue = None
             self._host.release(items)
-        if self._undeleted:
-            keys = [self._place.key(object_id) for object_id in self._undeleted]
-            self._in_time(partial(self._adapter.delete, keys))
-            self._undeleted.clear()
+        # A few at a time: on a server that is down, each key waits for its own timeout.
+        until = time.monotonic() + TASK_SECONDS / 10
+        while self._undeleted and time.monotonic() < until:
+            delete = self._adapter.delete
+            object_ids = [
+                self._undeleted.popitem()[0] for _ in range(len(self._undeleted))[:DELETES_PER_CALL]
+            ]
+            self._in_time(partial(delete, [*map(self._place.key, object_ids)]))
 
     def _read(self, items: Sequence[HostObject]) -> list[bool]:
         filled = self._load(items)
@@ -167,15 +179,20 @@ class ObjectStore:
             raise StoreError(f"a write failed: {self._place.take_complaint()}")
 
     def _find_canary(self) -> None:
-        if not isinstance(self._place, Folder):
-            self._hang_up()  # an adapter that has seen the canary may answer from memory
+        if isinstance(self._place, Folder):  # whose files say why they can't be read
+            self._sees_canary()
+            return
+        self._hang_up()  # an adapter that has seen the canary may answer from memory
+        if not self._sees_canary():
+            self._write_zeros(CANARY_ID, CANARY_BYTES)
+
+    def _sees_canary(self) -> bool:
         adapter, keys = self._adapter, [self._place.key(CANARY_ID)]
         task = adapter.submit_lookup_and_lock_task(keys, {})
         result = partial(adapter.query_lookup_and_lock_result, task)
-        if self._finish(adapter.get_lookup_and_lock_event_fd(), result, []).test(0):
+        if is_there := self._finish(adapter.get_lookup_and_lock_event_fd(), result, []).test(0):
             adapter.submit_unlock(keys)
-        elif not isinstance(self._place, Folder):  # whose files say why they can't be read
-            self._write_zeros(CANARY_ID, CANARY_BYTES)
+        return bool(is_there)
 
     def _write_zeros(self, object_id: bytes, size_bytes: int) -> None:
         item = self._host.allocate(object_id, size_bytes, 0)

@@ -6,6 +6,7 @@ import logging
 import re
 import shutil
 import sys
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
@@ -17,6 +18,7 @@ import glide_sync
 from lmcache.v1.distributed.api import ObjectKey
 from lmcache.v1.distributed.key_codec import decode_fs_filename, encode_fs_filename
 from lmcache.v1.distributed.l2_adapters import create_l2_adapter
+from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 from lmcache.v1.distributed.l2_adapters.config import get_l2_adapter_config_class
 
 from kvresume.address import DEFAULT_NAME, RedisAddress
@@ -70,7 +72,11 @@ class Place(ABC):
         for name in list(logging.root.manager.loggerDict):
             if name.startswith(_ADAPTERS):
                 logging.getLogger(name).addFilter(_complaints)
-        return create_l2_adapter(config, host_memory)
+        try:
+            return create_l2_adapter(config, host_memory)
+        except Exception as error:
+            _close_half_built(error)
+            raise
 
     def take_complaint(self) -> str:
         complaint, _complaints.last = _complaints.last, ""
@@ -205,6 +211,14 @@ def place_of(settings: Settings) -> Place | None:
     if address := settings.address:
         return Configured(address.name, settings.pages) if settings.pages else Valkey(address)
     return Folder(settings.folder / "pages") if settings.folder else None
+
+
+def _close_half_built(error: Exception) -> None:
+    """An adapter that can't connect leaves its event descriptors open, at every probe."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if isinstance(adapter := frame.f_locals.get("self"), L2AdapterInterface):
+            for name in [name for name in vars(adapter) if name.endswith("_efd")]:
+                vars(adapter).pop(name).close()
 
 
 def _parse(config: Mapping[str, Any]) -> Any:

@@ -18,6 +18,8 @@ def delete_surely(store: ObjectStore, object_ids: list[bytes]) -> None:
     store.probe_reads()
     store.delete(object_ids)
     store.probe_reads()  # adapters don't say when a delete fails
+    while store.has_undeleted:
+        store.probe_reads()
 
 
 class Caretaker:
@@ -53,6 +55,6 @@ class Caretaker:
         health.reads.probe_if_due(store.probe_reads)
         health.writes.probe_if_due(partial(store.probe_writes, self._object_bytes))
         if self._tree and not health.reads.cause and time.monotonic() >= self._sweep_at:
+            self._sweep_at = time.monotonic() + SWEEP_SECONDS
             with suppress(OSError):  # the trash stays listed
                 self._tree.empty_trash(partial(delete_surely, store), is_all=False)
-            self._sweep_at = time.monotonic() + SWEEP_SECONDS

@@ -238,6 +238,8 @@ local function reap(owner)
   return is_left
 end
 
+function READS.has_silent_engine() return #before("engine:", server_time(), 1) > 0 end
+
 -- Returns whether it found a dead engine.
 function WRITES.keep_up()
   forget_overdue()
@@ -256,13 +258,19 @@ local function check_format()
       return "it has format " .. string.sub(found, 1, 20) .. ", and this release reads " .. request.format
     end
   end
-  if format and marker then return end
+  if format and marker then
+    -- Looked for in another place, every page would seem damaged.
+    local pages = redis.call("HGET", RECORDS, "pages")
+    if pages == request.pages then return end
+    return "its pages are in an adapter of type " .. string.sub(tostring(pages), 1, 40) ..
+      ": give the same pages setting, or another name"
+  end
   if redis.call("EXISTS", RECORDS, INDEX) > ((format or marker) and 1 or 0) then
     return "its keys are another program's"
   end
   if not request.may_create then return "it has no kvresume store of this name" end
   redis.call("UNLINK", RECORDS, INDEX)
-  redis.call("HSET", RECORDS, "format", request.format, "bytes", 0, "created", stamp(server_time()))
+  redis.call("HSET", RECORDS, "format", request.format, "pages", request.pages, "bytes", 0, "created", stamp(server_time()))
   redis.call("ZADD", INDEX, 0, "format:" .. request.format)
 end
 

@@ -1,5 +1,7 @@
 """The calls of ``Tree``, as calls of the script. Ids and keys travel as hex."""
 
+import itertools
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -22,6 +24,7 @@ from kvresume.connectors.directory.tree import (
     StoredObject,
     WallClock,
 )
+from kvresume.connectors.health import MAX_PROBE_SECONDS
 from kvresume.connectors.log import logger
 
 T = TypeVar("T")
@@ -29,6 +32,7 @@ LIFE_SECONDS = 30.0
 """An engine that is silent for this long is taken for dead."""
 TRASH_SECONDS = 60.0
 """How long an engine has to delete the objects that it unlisted, or to end a write."""
+RETURN_SECONDS = MAX_PROBE_SECONDS + 2
 _NEWS_PER_CALL = 256
 _Brief = tuple[str, int, str, str]
 
@@ -53,6 +57,7 @@ class RedisTree:
             "capacity_bytes": capacity_bytes,
             "step_tokens": step_tokens,
             "may_create": may_create,
+            "pages": address.pages_type,
             "grace_seconds": GRACE_SECONDS,
             "life_seconds": LIFE_SECONDS,
             "trash_seconds": TRASH_SECONDS,
@@ -155,6 +160,9 @@ class RedisTree:
         self._change(bool, "keep_up", may_reap=False)
 
     def forget_dead_engines(self) -> None:
+        """After an outage every engine looks dead until its next probe, so this waits for that."""
+        if self._call(bool, "has_silent_engine"):
+            time.sleep(RETURN_SECONDS)
         while self._change(bool, "keep_up", may_reap=True):
             pass
 
@@ -166,12 +174,8 @@ class RedisTree:
             for name, listed, num_ranks, num_pages in taken:
                 object_ids += _ids(listed)
                 if 0 < num_ranks * num_pages <= MAX_MANIFEST_PAGES:  # a save that never ended
-                    ranks, serials, manifest_id = (
-                        range(num_ranks),
-                        range(num_pages),
-                        _ids([name])[0],
-                    )
-                    object_ids += [object_id(manifest_id, r, s) for r in ranks for s in serials]
+                    parts = itertools.product(_ids([name]), range(num_ranks), range(num_pages))
+                    object_ids += itertools.starmap(object_id, parts)
             delete(object_ids)
             self._call(bool, "settle_trash", names=[name for name, *_ in taken])
 
@@ -241,7 +245,8 @@ def _hex(values: Sequence[bytes]) -> list[str]:
 
 
 def _ids(texts: Sequence[str]) -> list[bytes]:
-    return [bytes.fromhex(text) for text in texts]
+    """A damaged one is left out."""
+    return [bytes.fromhex(text) for text in texts if re.fullmatch("([0-9a-f]{2})+", text)]
 
 
 def _head(brief: _Brief) -> Head:
