@@ -68,7 +68,7 @@ def without_secrets(command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
 
 
 def _take_secrets(config: dict[str, Any], prefix: str) -> dict[str, str]:
-    environment = {}
+    environment: dict[str, str] = {}
     for key, value in config.items():
         name = re.sub(r"\W", "_", f"{prefix}_{key.upper()}")
         if isinstance(value, dict):

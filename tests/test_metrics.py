@@ -50,7 +50,7 @@ def test_metrics_are_current_when_the_engine_goes_idle(metered):
     prompt[40] = 7
     make_room = engine.hog(15)
     engine.add(prompt, session_id="talk")
-    engine.step(4, seconds=1)
+    engine.step(7, seconds=1)
 
     def value(name, **wanted):
         samples = (x for x in scrape() if x.name == f"vllm:kvresume_{name}")
@@ -64,7 +64,7 @@ def test_metrics_are_current_when_the_engine_goes_idle(metered):
     assert value("prompt_tokens_total", source="store") == 32
     assert value("recomputed_tokens_total", reason="history_rewritten") == 71
     assert value("checkpoints_total", outcome="published") == 4
-    assert value("phase_time_seconds_sum", phase="wait") == 3
+    assert value("phase_time_seconds_sum", phase="wait") == 6
     assert 0 < value("usage_perc", tier="store") < 1
     assert [sample.labels for sample in scrape()] == labels
     lines = []

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -254,6 +255,9 @@ class Restores:
         """Safe to call from another thread."""
         restores = list(self._restores.values())
         return [describe(restore, wait, now) for restore in restores if (wait := restore.wait)]
+
+    def num_waiting(self) -> Counter[Cause]:
+        return Counter(one.wait.cause for one in self._restores.values() if one.wait)
 
     def _may_go(self, restore: Restore, now: float) -> bool:
         if restore.state is State.LOOKING_UP and restore.local_tokens < restore.max_tokens:

@@ -37,6 +37,22 @@ class StoreHealth:
     writes: Health
 
 
+class _Overdue:
+    """A call that is still running, and the objects that it may use."""
+
+    def __init__(self, poll: Callable[[], object], items: Sequence[HostObject]) -> None:
+        self.items = items
+        self._poll = poll
+        self._lock = threading.Lock()
+        self._has_ended = False
+
+    def require_ended(self) -> None:
+        with self._lock:  # an adapter gives a result only once
+            self._has_ended = self._has_ended or bool(self._poll())
+        if not self._has_ended:
+            raise OverdueError("the store is still busy with an overdue call")
+
+
 class ObjectStore:
     """For one thread, which its calls block. Each has its own, so reads never queue behind writes.
 
@@ -51,7 +67,7 @@ class ObjectStore:
         self._connected: Any = None
         self._num_writes = 0
         self._undeleted: dict[bytes, None] = {}
-        self._overdue: tuple[Callable[[], object], Sequence[HostObject]] | None = None
+        self._overdue: _Overdue | None = None
 
     def read(self, items: Sequence[HostObject]) -> list[bool]:
         """Fill the objects. Returns False for each that is missing, short or unreadable."""
@@ -86,6 +102,11 @@ class ObjectStore:
     def catch_up(self) -> None:
         """Finish what an overdue call held up. Raises if it is still running."""
         self._try(lambda: None)
+
+    def require_free(self) -> None:
+        """Any thread may ask whether its overdue call has ended."""
+        if overdue := self._overdue:
+            overdue.require_ended()
 
     def probe_reads(self) -> None:
         self._try(self._find_canary)
@@ -131,11 +152,9 @@ class ObjectStore:
 
     def _settle(self) -> None:
         if self._overdue:
-            has_ended, items = self._overdue
-            if not has_ended():
-                raise OverdueError("the store is still busy with an overdue call")
+            self._overdue.require_ended()
+            self._host.release(self._overdue.items)
             self._overdue = None
-            self._host.release(items)
         # A few at a time: on a server that is down, each key waits for its own timeout.
         until = time.monotonic() + TASK_SECONDS / 10
         while self._undeleted and time.monotonic() < until:
@@ -236,7 +255,7 @@ class ObjectStore:
         """Tasks can't be cancelled, so their memory mustn't be reused until they end."""
         for item in items:
             self._host.hold(item)
-        self._overdue = (has_ended, items)
+        self._overdue = _Overdue(has_ended, items)
         return OverdueError(f"the store didn't answer in {TASK_SECONDS:g} s")
 
     def _hang_up(self) -> None:

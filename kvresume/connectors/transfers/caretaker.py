@@ -25,9 +25,17 @@ def delete_surely(store: ObjectStore, object_ids: list[bytes]) -> None:
 class Caretaker:
     """On a thread of its own, so that no request waits for a probe."""
 
-    def __init__(self, store: ObjectStore, object_bytes: int, address: RedisAddress | None) -> None:
+    def __init__(
+        self,
+        store: ObjectStore,
+        readers: list[ObjectStore],
+        writer: ObjectStore,
+        object_bytes: int,
+        address: RedisAddress | None,
+    ) -> None:
         """With an ``address``, it empties the trash of the directory there."""
         self._store = store
+        self._readers, self._writer = readers, writer
         self._object_bytes = object_bytes
         self._tree = address and RedisTree(
             address, uuid.uuid4().hex, 0, 0, time.monotonic, may_create=False
@@ -50,10 +58,19 @@ class Caretaker:
         except OSError as error:
             self._store.health.reads.set_aside(str(error))
 
+    def _probe_reads(self) -> None:
+        for reader in self._readers:
+            reader.require_free()
+        self._store.probe_reads()
+
+    def _probe_writes(self) -> None:
+        self._writer.require_free()
+        self._store.probe_writes(self._object_bytes)
+
     def _look_after(self) -> None:
         store, health = self._store, self._store.health
-        health.reads.probe_if_due(store.probe_reads)
-        health.writes.probe_if_due(partial(store.probe_writes, self._object_bytes))
+        health.reads.probe_if_due(self._probe_reads)
+        health.writes.probe_if_due(self._probe_writes)
         if self._tree and not health.reads.cause and time.monotonic() >= self._sweep_at:
             self._sweep_at = time.monotonic() + SWEEP_SECONDS
             with suppress(OSError):  # the trash stays listed

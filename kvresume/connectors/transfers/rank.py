@@ -141,4 +141,7 @@ class RankTransfers:
         self.loader.store, self.saver.store = store(), store()
         self.prefetcher.store = store() if self._keep_copies else None
         address = self._address if self._rank == 0 else None
-        self._caretaker = Caretaker(store(), self._budget.largest_object_bytes, address)
+        readers = [one for one in (self.loader.store, self.prefetcher.store) if one]
+        self._caretaker = Caretaker(
+            store(), readers, self.saver.store, self._budget.largest_object_bytes, address
+        )

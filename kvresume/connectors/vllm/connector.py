@@ -58,7 +58,7 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
         self._outbox, self._counters = Outbox(), Counters()
         self._side_loop: SideLoop | None = None
         self.history = History()
-        self._meter = Meter(self.report_status, self.history)
+        self._meter = Meter(self._counters, self.history)
         self.status_server = StatusServer(
             self.report_status, self._counters, self.history, lambda: self.clock()
         )
@@ -233,10 +233,11 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
     def get_kv_connector_stats(self) -> Stats | None:
         if self._side_loop is None:  # a worker's
             return None
-        side, now = self.scheduler_side, self.clock()
+        side, now = None if self._off_reason else self.scheduler_side, self.clock()
         # An engine that goes idle takes no step with which a later report could go.
-        is_last = side and not self._off_reason and side.is_idle
-        return self._meter.take(now) if is_last or now >= self._meter.due else None
+        if now >= self._meter.due or (side and side.is_idle):
+            return self._meter.take(now, side)
+        return None
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:

@@ -4,21 +4,23 @@ The scheduler sends increments with its steps, since any of several API servers 
 """
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorPromMetrics,
     KVConnectorStats,
 )
 
-from kvresume.bridge.accounting import Reason, SaveOutcome
+from kvresume.bridge.accounting import Counters, Reason, SaveOutcome
 from kvresume.bridge.history import PHASES, History
 from kvresume.bridge.states import Cause
 
-REPORT_SECONDS = 1.0
+if TYPE_CHECKING:
+    from kvresume.connectors.vllm.scheduler_side import SchedulerSide
+
+REPORT_SECONDS = 5.0
 _BUCKETS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120]
 
 
@@ -77,18 +79,20 @@ class Stats(KVConnectorStats):
 
 
 class Meter:
-    def __init__(self, report_status: Callable[[], dict[str, Any]], history: History) -> None:
+    def __init__(self, counters: Counters, history: History) -> None:
+        self._counters = counters
         self._history = history
-        self._report_status = report_status
-        self._sent: dict[str, Counter[str]] = defaultdict(Counter)
+        self._sent: dict[tuple[str, str], int] = {}
         self.due = -math.inf
 
-    def take(self, now: float) -> Stats:
-        self.due, status = now + REPORT_SECONDS, self._report_status()
-        data = _gauges(status)
-        for name, counts in _counters(status).items():
-            totals = Counter({str(label): count for label, count in counts.items()})
-            data[name], self._sent[name] = dict(totals - self._sent[name]), totals
+    def take(self, now: float, side: "SchedulerSide | None") -> Stats:
+        """There is no ``side`` while checkpoints are off."""
+        self.due, data = now + REPORT_SECONDS, _gauges(side)
+        for name, totals in _totals(self._counters).items():
+            for label, total in totals.items():
+                if gain := total - self._sent.get((name, label), 0):
+                    data.setdefault(name, {})[str(label)] = gain
+                    self._sent[name, label] = total
         times = [record.phase_seconds() for record in self._history.unmetered]
         self._history.unmetered.clear()
         data["phase_time_seconds"] = {p: [one[p] for one in times if p in one] for p in PHASES}
@@ -131,22 +135,23 @@ class PromMetrics(KVConnectorPromMetrics):
                         series.observe(seconds)
 
 
-def _counters(status: dict[str, Any]) -> _Values:
+def _totals(counters: Counters) -> dict[str, Any]:
     plain = ("preempted_tokens", "restores", "waits", "saved_bytes")
-    return {name: {"": status[name]} for name in plain} | {
-        "prompt_tokens": status["tokens"] | {"recomputed": sum(status["recomputed"].values())},
-        "recomputed_tokens": status["recomputed"],
-        "checkpoints": status["saves"],
+    return {name: {"": getattr(counters, name)} for name in plain} | {
+        "prompt_tokens": vars(counters.tokens) | {"recomputed": sum(counters.recomputed.values())},
+        "recomputed_tokens": counters.recomputed,
+        "checkpoints": counters.saves,
     }
 
 
-def _gauges(status: dict[str, Any]) -> _Values:
-    waiting = Counter(waiter["for"] for waiter in status["waiting"])
+def _gauges(side: "SchedulerSide | None") -> _Values:
+    waiting = side.restores.num_waiting() if side else Counter()
     gauges: _Values = {
-        "enabled": {"": int(status["enabled"])},
+        "enabled": {"": int(side is not None)},
         "num_requests_waiting": {str(cause): waiting[cause] for cause in Cause},
     }
-    if status["enabled"]:
+    if side:
+        status = side.storage.status()
         tiers = {"host": status["host_memory"], "store": status["store"]}
         gauges["usage_perc"] = {k: v["used_bytes"] / v["capacity_bytes"] for k, v in tiers.items()}
         gauges["set_aside"] = {k: int(bool(v)) for k, v in status["store"]["set_aside"].items()}
