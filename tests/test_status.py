@@ -122,14 +122,16 @@ def test_log_stays_short_under_a_thousand_waiters(start, log):
     engine = start({"max_wait": 10**6})
     prompt = engine.stored_turn(tokens(100))
     make_room = engine.hog(13)
-    for _ in range(1000):
-        engine.add(prompt, reply=1)
-    engine.step(90, seconds=1)
+    oldest, *_ = [engine.add(prompt, reply=1) for _ in range(1000)]
+    engine.step(80, seconds=1)
     assert len(engine.status["waiting"]) == 1000
-    make_room()
-    assert 30 <= len(log.lines("waiting for GPU capacity")) <= 120
+    assert len(log.lines("waiting for GPU capacity")) == 3 * 30
+    assert len(log.lines(f"{oldest.request_id!r} waiting for GPU capacity")) == 3
     assert log.lines("leaving out lines of 'waiting'")
-    assert log.lines("left out 970 lines of 'still waiting'")
+    engine.add(prompt, reply=1)
+    engine.step(5)
+    assert log.lines("left out 970 lines of 'waiting'")
+    make_room()
 
 
 def test_manual_lists_every_reason():

@@ -12,6 +12,8 @@ from kvresume.bridge.warm import WarmSet
 
 TICK_SECONDS = 0.25
 """How late a timer may be. Looking at them in every step would be much of a quiet step's cost."""
+MAX_REMINDED = 30
+"""Only the oldest waiters are measured and logged again. The log would leave out any more."""
 
 
 @dataclass(slots=True)
@@ -127,7 +129,7 @@ class Line:
         if self._has_holds:  # time alone can end one
             self._has_holds = False
             self.unsettle()
-        for restore, wait in self._waits.due(now):
+        for restore, wait in self._waits.due(now, itertools.islice(self._since, MAX_REMINDED)):
             if self.enforces and wait.cause is Cause.GPU_CAPACITY:
                 wait.detail = _shortage(self.measure(restore), self._goes_first(restore, now))
             self._waits.log(restore, wait, now)

@@ -271,10 +271,7 @@ class Saves:
                 own, written = pages[rank][group], pages[writer][group]
                 if own == written:
                     continue
-                # Past its last token a tail holds what its block held before, and that differs
-                # after a load that only some ranks finished.
-                tail_tokens = len(save.prompt.tokens) % self._layout.groups[group].block_tokens
-                only_tail = save.is_whole and tail_tokens and own[:-1] == written[:-1]
+                only_tail = self._has_tail(save, group) and own[:-1] == written[:-1]
                 if not only_tail:
                     self._writers = None  # from now on each stores its own
                 if not only_tail or len(own) == 1:  # with no whole page, nothing shows a likeness
@@ -286,6 +283,11 @@ class Saves:
             self._outbox.workers.append(DropCopies(list(tail_ids)))
         save.publishing = True
         self._outbox.directory.append(Publish(save.id, pages))
+
+    def _has_tail(self, save: Save, group: int) -> bool:
+        """Past its last token a tail holds what its block held before, which can differ by rank."""
+        tail_tokens = len(save.prompt.tokens) % self._layout.groups[group].block_tokens
+        return save.is_whole and tail_tokens > 0
 
     def _is_late(self, save: Save, seconds: float) -> bool:
         return self._stepping_seconds - save.started_at > seconds

@@ -1,6 +1,7 @@
 """Who waits for what, as the log and the status tell it."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 from kvresume.bridge.accounting import Counters
@@ -43,9 +44,10 @@ class Waits:
     def forget(self, restore: Restore) -> None:
         self._reminders.remove(restore)
 
-    def due(self, now: float) -> list[tuple[Restore, Wait]]:
+    def due(self, now: float, among: Iterable[Restore]) -> list[tuple[Restore, Wait]]:
         """The waits to ``log`` again."""
-        return [(one, one.wait) for one in self._reminders.take_due(now) if one.wait]
+        due = set(self._reminders.take_due(now))
+        return [(one, one.wait) for one in among if one in due and one.wait] if due else []
 
     def log(self, restore: Restore, wait: Wait, now: float) -> None:
         text = (
