@@ -85,8 +85,9 @@ def test_serve_command(tmp_path):
     command = [sys.executable, "-m", "kvresume", "serve", FULL.build(tmp_path / "model", seed=0)]
     command += [*FULL.flags, "--no-enable-prefix-caching", "--port", str(port)]
     command += ["--kv-transfer-config.kv_connector_extra_config", json.dumps(settings)]
-    server = Server(f"http://127.0.0.1:{port}", f"http://127.0.0.1:{status_port}", tmp_path / "log")
-    with launch.server_process(command, f"{server.url}/health", server.log, launch.ONE_CPU_THREAD):
+    url, log = f"http://127.0.0.1:{port}", tmp_path / "log"
+    with launch.server_process(command, f"{url}/health", log, launch.ONE_CPU_THREAD) as process:
+        server = Server(url, f"http://127.0.0.1:{status_port}", log, process)
         answers = [server.complete(tokens(200, seed=0)) for _ in range(2)]
     assert [(cached(one), restored(one)) for one in answers] == [(0, 0), (199, 199)]
     assert "Llama 3, SmolLM2, tested: real engine" in server.log.read_text()
