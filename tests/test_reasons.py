@@ -87,6 +87,18 @@ def test_history_rewritten(engine, edit, at, end, session_id):
     assert found == [("history_rewritten", start, end, f"at token {at}")]
 
 
+@pytest.mark.parametrize("repeated", [slice(100, 200), slice(500, 603)], ids=["middle", "end"])
+def test_text_that_is_appended_again_is_new(engine, repeated):
+    """Such as a tool's output, when it is called twice."""
+    prompt = engine.stored_turn(tokens(600))
+    found = spans(engine, prompt + prompt[repeated], cache_salt="tenant")
+    assert found == [("other_namespace", 0, 603, "under another cache_salt")]
+    prompt = engine.stored_turn(tokens(600, seed=1))
+    prompt[20] = 7
+    found = spans(engine, prompt + prompt[repeated])
+    assert found == [("history_rewritten", 16, 603, "at token 20")]
+
+
 def test_named_conversation_that_is_summarised(engine):
     engine.stored_turn(tokens(600), session_id="talk")
     found = spans(engine, tokens(64) + tokens(100, seed=1), session_id="talk")

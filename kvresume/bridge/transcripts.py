@@ -99,14 +99,18 @@ class Transcripts:
         pasts = []
         for old, _ in hits.most_common(_MAX_CANDIDATES):
             old_places, old_marks = _marks(old.tokens)
-            changed = places + _MARK_TOKENS > _common_tokens(old, new)
+            common = _common_tokens(old, new)
+            changed = (places + _MARK_TOKENS > common) & (common < len(old.tokens))
             is_known = np.isin(marks[changed], old_marks)
             # The change must be followed mostly by old text, or a shared footer would do.
             mostly = np.flatnonzero(is_known & (np.cumsum(2 * is_known - 1) > 0))
             is_late = np.isin(marks, old.marks)
             if is_late[changed][mostly].any():
-                place, mark = places[changed][mostly[-1]], marks[changed][mostly[-1]]
-                shift = place - old_places[old_marks == mark][-1]
+                # Text that the prompt has twice can't tell where the old request ends.
+                distinct, counts = np.unique(marks, return_counts=True)
+                once = mostly[np.isin(marks[changed][mostly], distinct[counts == 1])]
+                last = (once if len(once) else mostly)[-1]
+                shift = places[changed][last] - old_places[old_marks == marks[changed][last]][-1]
                 pasts.append(_past(old, new, len(old.tokens) + int(shift)))
             elif is_late[~changed].any():
                 pasts.append(_past(old, new, 0))
