@@ -103,7 +103,7 @@ def memory():
     with with_kvresume(2**14, host_memory="16MiB", store_size="16MiB") as engine:
         tracemalloc.start()
         done = 0
-        for count in (48, 480, 2400, 4800):
+        for count in (48, 480, 4800, 9600):
             for first in range(done, count, 24):
                 for index in range(first, first + 24):
                     engine.add(tokens(CONVERSATION_TOKENS, index), reply=1)
