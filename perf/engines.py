@@ -25,6 +25,7 @@ from kvresume.bench.driver import all_of, run_workload, take_turn
 from kvresume.bench.report import summarize
 from kvresume.client import connect
 from perf.figures import ratio, require, spread
+from perf.usage import profiled
 
 SMOL = Model(lambda folder, seed: demo.MODEL, "float32", 104, max_tokens=4352)
 
@@ -80,7 +81,7 @@ async def small_workload(url, seed):
 async def nothing_to_reuse(url, seed):
     summary = summarize(await run_workload(url, Workload(seed + 1000, agents=48, turns=1)))
     require(not summary.cached_tokens, "something was reused")
-    return {"tok/s with nothing to reuse": summary.decode_tokens_per_second}
+    return {"tok/s": summary.decode_tokens_per_second}
 
 
 async def long_contexts(url, seed):
@@ -170,11 +171,12 @@ def measure(case, model, arm, seed):
     with tempfile.TemporaryDirectory() as scratch, arm(Path(scratch)) as extra:
         flags = [*case.model.flags, "--enable-prefix-caching", *extra]
         log = Path(scratch) / "engine.log"
-        with launch.vllm_server(str(model), flags, log, launch.ONE_CPU_THREAD) as (url, _):
+        with launch.vllm_server(str(model), flags, log, launch.ONE_CPU_THREAD) as server:
             warm_up = Workload(seed=-1, agents=2, turns=2, prompt_tokens=300)
-            asyncio.run(run_workload(url, warm_up))
+            asyncio.run(run_workload(server.url, warm_up))
             for workload in case.workloads:
-                figures |= asyncio.run(workload(url, seed))
+                own = profiled(server, partial(asyncio.run, workload(server.url, seed)))
+                figures |= {f"{name}, {workload.__name__}": value for name, value in own.items()}
     return figures
 
 
@@ -196,7 +198,7 @@ def compare(case, rounds):
         for name, values in by_arm.items():
             beside = is_speed and values is not ours
             gain = f"; kvresume is {ratio(ours, values)} times that" if beside else ""
-            print(f"    {name}: {spread(values, 2 if is_speed else 3)}{gain}", flush=True)
+            print(f"    {name}: {spread(values, 3 if max(values) <= 1 else 2)}{gain}", flush=True)
 
 
 def main():

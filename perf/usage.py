@@ -1,0 +1,34 @@
+"""Where an engine's time goes, from vLLM's own counters and the threads' CPU times."""
+
+import os
+import time
+from collections import Counter
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvresume import launch
+
+
+def _totals(server):
+    totals = Counter(seconds=time.perf_counter())
+    for family in text_string_to_metric_families(launch.fetch(f"{server.url}/metrics").decode()):
+        for name, labels, value, *_ in family.samples:
+            if name == "vllm:iteration_tokens_total_count":
+                totals["steps with output"] += value
+            elif name == "vllm:prompt_tokens_by_source_total":
+                totals["prompt tokens computed"] += value * (labels["source"] == "local_compute")
+    engine = psutil.Process(server.process.pid)
+    main_threads = {process.pid for process in (engine, *engine.children(recursive=True))}
+    for process in psutil.Process(os.getpid()).children(recursive=True):  # LMCache's server too
+        main = [t.user_time + t.system_time for t in process.threads() if t.id in main_threads]
+        totals["CPU seconds on vLLM's main threads"] += sum(main)
+        totals["CPU seconds on other threads"] += sum(process.cpu_times()[:2]) - sum(main)
+    return totals
+
+
+def profiled(server, action):
+    """The action's figures, and what the server used meanwhile."""
+    before = _totals(server)
+    figures = action()
+    return figures | {name: total - before[name] for name, total in _totals(server).items()}
