@@ -117,6 +117,8 @@ class Case:
     workloads: list[Callable]
     arms: dict[str, Callable]
     """The last is compared with each of the others."""
+    runs: int = 4
+    """Of each workload on an engine, with new prompts. One of a few seconds varies by a quarter."""
 
 
 CASES = {
@@ -162,12 +164,14 @@ CASES = {
             "stock": partial(stock, host_mib=2560),
             "kvresume": partial(kvresume, host_mib=2560),
         },
+        runs=1,
     ),
 }
 
 
-def measure(case, model, arm, seed):
-    figures = {}
+def measure(case, model, arm, round_index):
+    """Each figure's mean over the runs."""
+    figures = defaultdict(float)
     with tempfile.TemporaryDirectory() as scratch, arm(Path(scratch)) as extra:
         flags = [*case.model.flags, "--enable-prefix-caching", *extra]
         log = Path(scratch) / "engine.log"
@@ -175,8 +179,10 @@ def measure(case, model, arm, seed):
             warm_up = Workload(seed=-1, agents=2, turns=2, prompt_tokens=300)
             asyncio.run(run_workload(server.url, warm_up))
             for workload in case.workloads:
-                own = profiled(server, partial(asyncio.run, workload(server.url, seed)))
-                figures |= {f"{name}, {workload.__name__}": value for name, value in own.items()}
+                for seed in range(round_index * case.runs, (round_index + 1) * case.runs):
+                    run = partial(asyncio.run, workload(server.url, seed))
+                    for name, value in profiled(server, run).items():
+                        figures[f"{name}, {workload.__name__}"] += value / case.runs
     return figures
 
 
@@ -184,12 +190,12 @@ def compare(case, rounds):
     results = defaultdict(lambda: defaultdict(list))  # by figure, then by arm
     with tempfile.TemporaryDirectory() as folder:
         model = case.model.build(Path(folder), seed=0)
-        for seed in range(rounds):
+        for index in range(rounds):
             names = list(case.arms)
-            for name in names[seed % len(names) :] + names[: seed % len(names)]:
+            for name in names[index % len(names) :] + names[: index % len(names)]:
                 arm = case.arms[name]
-                for figure, value in measure(case, model, arm, seed).items():
-                    print(f"round {seed + 1}, {name}, {figure}: {value:.3f}", file=sys.stderr)
+                for figure, value in measure(case, model, arm, index).items():
+                    print(f"round {index + 1}, {name}, {figure}: {value:.3f}", file=sys.stderr)
                     results[figure][name].append(value)
     for figure, by_arm in results.items():
         print(f"  {figure}")
