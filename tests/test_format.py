@@ -162,7 +162,7 @@ def old_store(request, store):
 def read_page(upkeep, page):
     item = upkeep._host.allocate(page.object_id, page.object_bytes, 0)
     assert upkeep._objects.read([item]) == [True]
-    return item.data[page.offset :][: page.length].numpy().tobytes()
+    return item.data[page.offset :][: page.length].tobytes()
 
 
 def test_store_of_every_format_opens_whole(old_store):

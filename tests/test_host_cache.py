@@ -1,5 +1,6 @@
 """Host memory over a folder: what it keeps, what it reads ahead, and when a read isn't worth it."""
 
+import gc
 import itertools
 import random
 import time
@@ -33,15 +34,24 @@ def test_freed_memory_serves_any_size_and_one_object_at_a_time():
     host, chance, live = HostMemory(2**20, time.monotonic, keep_copies=False), random.Random(0), []
     for serial in range(500):
         if item := host.allocate(b"%d" % serial, chance.choice([1, 2, 5]) * 2**15, 0):
-            item.data.fill_(serial % 251)
+            item.data.fill(serial % 251)
             live.append((item, serial % 251))
         while len(live) > chance.randrange(20) or (serial == 499 and live):
             item, value = live.pop(chance.randrange(len(live)))
-            assert item.data.unique().tolist() == [value]
+            assert (item.data == value).all()
             host.delete([item.id])
             host.release([item])
     assert host.used_bytes == 0
     assert host.allocate(b"all of it", 2**20, 0)
+    host.close()
+
+
+def test_object_gives_the_garbage_collector_one_thing_to_visit():
+    host = HostMemory(1000 * 4096, time.monotonic, keep_copies=True)
+    gc.collect()
+    before = len(gc.get_objects())
+    assert all(host.allocate(b"%d" % serial, 4096, 0) for serial in range(1000))
+    assert len(gc.get_objects()) - before < 1500
     host.close()
 
 

@@ -135,6 +135,9 @@ class Shelves:
         shelf.absent[object_id] = None
         return object_id
 
+    def has_absent(self) -> bool:
+        return any(shelf.fetches and shelf.absent for shelf in self._shelves.values())
+
     def next_absent(self, now: float) -> tuple[float, dict[bytes, int]] | None:
         """The rank of the conversation that is due first and lacks objects, and its next ones."""
         self._expire(now)

@@ -20,6 +20,6 @@ def run_store(settings, *words):
 
 def write_object(upkeep, identifier, data):
     item = upkeep._host.allocate(identifier, len(data), 0)
-    item.data.numpy()[:] = list(data)
+    item.data[:] = list(data)
     upkeep._objects.delete([identifier])
     upkeep._objects.write([item])

@@ -1,1 +1,1 @@
-"""Host memory and the page folder, on LMCache's L1 manager and L2 adapter."""
+"""Host memory and the page folder, on LMCache's L1 allocator and L2 adapters."""

@@ -1,40 +1,21 @@
-"""Objects in LMCache's host memory (L1), which is pinned when there is a GPU."""
+"""The objects in host memory: who holds them, and which make room for others."""
 
-import itertools
-import logging
 import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-from lmcache.v1.distributed.api import MemoryLayoutDesc, ObjectKey
-from lmcache.v1.distributed.config import L1ManagerConfig, L1MemoryManagerConfig
-from lmcache.v1.distributed.l1_manager.factory import create_l1_managers
 
 from kvresume.bridge.shelves import Shelves
-from kvresume.connectors.lmcache.alignment import ALIGN_BYTES, aligned
+from kvresume.connectors.lmcache.arena import Arena, Bytes
 
 
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """A failed allocation is just our cue to evict, and a stuck call leaves objects to the exit."""
-    is_ours = str(record.threadName).startswith("kvresume") and "allocate" in str(record.msg)
-    return not (is_ours or "garbage collected" in str(record.msg))
-
-
-logging.getLogger("lmcache.v1.memory_management").addFilter(_is_worth_logging)
-
-
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class HostObject:
     id: bytes
-    key: ObjectKey
-    memory: Any
-    """LMCache's ``MemoryObj``."""
-    data: torch.Tensor
+    offset: int
+    data: Bytes
     holds: int = 1
     in_store: bool = False
     prefetched: bool = False
@@ -51,26 +32,17 @@ class HostMemory:
     def __init__(
         self, capacity_bytes: int, clock: Callable[[], float], *, keep_copies: bool
     ) -> None:
-        # Named shared memory, the default, would outlive a crash.
-        memory = L1MemoryManagerConfig(
-            capacity_bytes, use_lazy=False, align_bytes=ALIGN_BYTES, shm_name=""
-        )
-        try:
-            (self._l1,) = create_l1_managers([L1ManagerConfig(memory)])
-        except RuntimeError as error:
-            raise MemoryError(str(error)) from error
-        self.description = self._l1.get_l1_memory_desc()
-        """For adapters that register this memory with a device."""
+        self.arena = Arena(capacity_bytes)
         self._keep_copies = keep_copies
         self._changed = threading.Condition()
-        self._serials = itertools.count()
         self._objects: dict[bytes, HostObject] = {}
-        self._spares: dict[int, list[HostObject]] = {}
-        """Freed ones, by size. LMCache's allocation costs half as much as a copy of 2 MiB."""
         self._clock = clock
         self._shelves = Shelves()
         self._prefetched_bytes = 0
-        self.used_bytes = 0
+
+    @property
+    def used_bytes(self) -> int:
+        return self.arena.used_bytes
 
     @contextmanager
     def shelves(self) -> Iterator[Shelves]:
@@ -104,6 +76,10 @@ class HostMemory:
             self._unlist(object_id)  # the prefetcher may have brought it meanwhile
             self._objects[object_id] = item
             return item
+
+    def wants_objects(self) -> bool:
+        with self._changed:
+            return self._shelves.has_absent()
 
     def allocate_absent(self, batch_bytes: int, ahead_bytes: int) -> list[HostObject]:
         """Room for what the next conversation lacks. ``find`` doesn't see it until ``adopt``.
@@ -174,37 +150,16 @@ class HostMemory:
             self._changed.notify_all()
 
     def close(self) -> None:
-        self._l1.close()
+        self.arena.close()
 
     def _reserve(
         self, object_id: bytes, size_bytes: int, now: float, later_than: float
     ) -> HostObject | None:
-        while not (size_bytes in self._spares or self._add_spare(size_bytes)):
-            if self._spares:
-                self._l1.delete([self._take_spare(next(iter(self._spares))).key])
-            elif (evicted_id := self._shelves.evict(now, later_than)) is not None:
-                self._unlist(evicted_id)
-            else:
+        while (offset := self.arena.take(size_bytes)) is None:
+            if (evicted_id := self._shelves.evict(now, later_than)) is None:
                 return None
-        spare = self._take_spare(size_bytes)
-        self.used_bytes += aligned(size_bytes)
-        return HostObject(object_id, spare.key, spare.memory, spare.data)
-
-    def _add_spare(self, size_bytes: int) -> bool:
-        # LMCache's key is a serial, since its object holds many of ours in turn.
-        key = ObjectKey(next(self._serials).to_bytes(8), "kvresume", 0)
-        layout = MemoryLayoutDesc([torch.Size([size_bytes])], [torch.uint8])
-        if (memory := self._l1.reserve_write([key], [False], layout)[key][1]) is None:
-            return False
-        self._l1.finish_write([key])
-        self._spares[size_bytes] = [HostObject(b"", key, memory, memory.tensor)]
-        return True
-
-    def _take_spare(self, size_bytes: int) -> HostObject:
-        spare = self._spares[size_bytes].pop()
-        if not self._spares[size_bytes]:
-            del self._spares[size_bytes]
-        return spare
+            self._unlist(evicted_id)
+        return HostObject(object_id, offset, self.arena.view(offset, size_bytes))
 
     def _unlist(self, object_id: bytes) -> None:
         item = self._objects.pop(object_id, None)
@@ -213,5 +168,4 @@ class HostMemory:
 
     def _free(self, item: HostObject) -> None:
         self.was_prefetched(item)
-        self._spares.setdefault(len(item.data), []).append(item)
-        self.used_bytes -= aligned(len(item.data))
+        self.arena.give_back(item.offset, len(item.data))

@@ -127,7 +127,7 @@ class ObjectStore:
     @property
     def _adapter(self) -> Any:
         if self._connected is None:
-            connect = partial(self._place.connect, self._writer, self._host.description)
+            connect = partial(self._place.connect, self._writer, self._host.arena.description)
             self._connected, self._num_writes = self._in_time(connect), 0
         return self._connected
 
@@ -178,7 +178,7 @@ class ObjectStore:
 
     def _load(self, items: Sequence[HostObject]) -> list[bool]:
         adapter = self._adapter
-        task = adapter.submit_load_task(self._keys(items), [item.memory for item in items])
+        task = adapter.submit_load_task(self._keys(items), self._memories(items))
         result = partial(adapter.query_load_result, task)
         found = self._finish(adapter.get_load_event_fd(), result, items)
         return [found.test(index) for index in range(len(items))]
@@ -188,7 +188,7 @@ class ObjectStore:
             self._hang_up()
         adapter = self._adapter
         self._num_writes += len(items)
-        task = adapter.submit_store_task(self._keys(items), [item.memory for item in items])
+        task = adapter.submit_store_task(self._keys(items), self._memories(items))
         result = self._finish(
             adapter.get_store_event_fd(),
             lambda: adapter.pop_completed_store_tasks().get(task),
@@ -218,7 +218,7 @@ class ObjectStore:
         if item is None:
             raise StoreError("host memory has no room for a probe")
         try:
-            item.data.zero_()
+            item.data.fill(0)
             self._write([item])
         finally:
             self._host.delete([object_id])
@@ -266,3 +266,6 @@ class ObjectStore:
 
     def _keys(self, items: Sequence[HostObject]) -> list[Any]:
         return [self._place.key(item.id) for item in items]
+
+    def _memories(self, items: Sequence[HostObject]) -> list[Any]:
+        return [self._host.arena.for_adapter(item.offset, len(item.data)) for item in items]

@@ -13,6 +13,7 @@ import xxhash
 
 from kvresume.bridge.manifest import Page
 from kvresume.bridge.messages import Load, Loaded, Segment
+from kvresume.connectors.lmcache.arena import Bytes
 from kvresume.connectors.lmcache.host import HostMemory, HostObject
 from kvresume.connectors.lmcache.objects import TASK_SECONDS, ObjectStore
 from kvresume.connectors.lmcache.places import StoreError
@@ -26,8 +27,8 @@ CHECKERS = 2
 BATCHES_IN_FLIGHT = CHECKERS + 2
 
 
-def checksum(page: torch.Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(page.numpy().data)
+def checksum(page: Bytes) -> int:
+    return xxhash.xxh3_64_intdigest(page.data)
 
 
 @dataclass(frozen=True)
@@ -217,7 +218,7 @@ class Loader:
             ):
                 self._host.delete([page.object_id])
                 raise _DamagedError(entry.manifest_id)
-            batch.pages.append(data)
+            batch.pages.append(torch.from_numpy(data))
 
     def _copy_oldest(self, progress: _Progress, after: Mark) -> None:
         batch = progress.batches[0]

@@ -103,7 +103,8 @@ class RankTransfers:
                     self.saver.delete(object_ids)
                 case DropCopies(object_ids):
                     self.host.delete(object_ids)
-        self.prefetcher.wake()
+        if self.host.wants_objects():  # waking a thread costs the step a turn at the GIL
+            self.prefetcher.wake()
 
     def capture(self, jobs: Sequence[WorkerJob]) -> None:
         """Call on the engine's thread after the forward pass."""

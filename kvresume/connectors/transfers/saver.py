@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import torch
 
 from kvresume.bridge.manifest import Page, object_id, object_writer
 from kvresume.bridge.messages import Capture, Copied, PartlyCopied, Store, Stored
+from kvresume.connectors.lmcache.arena import Bytes
 from kvresume.connectors.lmcache.host import HostMemory, HostObject
 from kvresume.connectors.lmcache.objects import TASK_SECONDS, ObjectStore
 from kvresume.connectors.pages import Batch, GroupCache, Mark, device_of, open_lane
@@ -23,7 +25,7 @@ WRITE_PATIENCE_SECONDS = 0.25
 
 @dataclass
 class _Slot:
-    pages: dict[int, torch.Tensor]
+    pages: dict[int, Bytes]
     """By group."""
     holds: Capture | None = None
 
@@ -31,7 +33,7 @@ class _Slot:
 @dataclass(frozen=True)
 class _Packed:
     item: HostObject
-    pages: Sequence[torch.Tensor]
+    pages: Sequence[Bytes]
 
 
 @dataclass
@@ -77,7 +79,7 @@ class Saver:
     def capture(self, job: Capture) -> None:
         slot = self._slots[job.slot]
         for group in job.block_ids.keys() & self._caches:
-            self._caches[group].capture(job.block_ids[group], slot.pages[group])
+            self._caches[group].capture(job.block_ids[group], torch.from_numpy(slot.pages[group]))
         slot.holds = job
 
     def submit(self, job: Store, after: Mark) -> None:
@@ -129,7 +131,7 @@ class Saver:
         done = 0
         while done < len(block_ids) and not save.failed:
             objects = list(self._allocate(save, group, len(block_ids) - done))
-            pages = [page for packed in objects for page in packed.pages]
+            pages = [torch.from_numpy(page) for packed in objects for page in packed.pages]
             batch = Batch(cache, block_ids[done : done + len(pages)], pages)
             self._fill(save, group, objects, partial(self._lane.save, batch, after))
             done += len(pages)
@@ -142,7 +144,8 @@ class Saver:
         self._lane.wait(after)  # the capture was queued before it, on the same stream
         for group in slot.holds.block_ids.keys() & self._caches:
             for packed in self._allocate(save, group, 1):
-                self._fill(save, group, [packed], partial(packed.pages[0].copy_, slot.pages[group]))
+                copy = partial(np.copyto, packed.pages[0], slot.pages[group])
+                self._fill(save, group, [packed], copy)
 
     def _allocate(self, save: _Progress, group: int, num_pages: int) -> Iterator[_Packed]:
         """Objects for up to one batch of pages. If there is room for none, the save fails."""
@@ -166,7 +169,7 @@ class Saver:
                 shelves.add(save.job.conversation, identifier, size_bytes)
             batch_bytes += size_bytes
             num_pages -= object_pages
-            yield _Packed(item, item.data[:used_bytes].split(page_bytes))
+            yield _Packed(item, list(item.data[:used_bytes].reshape(-1, page_bytes)))
 
     def _allocate_one(
         self, identifier: bytes, size_bytes: int, wait_seconds: float
@@ -188,8 +191,7 @@ class Saver:
     ) -> None:
         try:
             if objects:
-                with torch.inference_mode():
-                    copy()
+                copy()
         finally:
             self.writer.submit(partial(self._write, save, group, objects))
 
