@@ -35,6 +35,11 @@ retry_when_busy = tenacity.retry(
 """Another engine may be holding the directory's write lock."""
 
 
+@retry_when_busy
+def _call(function: Callable[..., T], arguments: Any) -> T:
+    return function(*arguments)
+
+
 class Calls:
     def __init__(
         self,
@@ -99,7 +104,7 @@ class Calls:
             self._health.require()
         self._started_at = time.monotonic()
         try:
-            return retry_when_busy(function)(*arguments)
+            return _call(function, arguments)
         except (OSError, sqlite3.Error) as error:
             if self._directory.needs_upkeep:  # else nothing would bring it back
                 self._health.failed(error, self._directory.probe)
