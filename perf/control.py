@@ -84,9 +84,9 @@ def long_conversation(engine):
     return steps
 
 
-@patch.object(budget, "OBJECT_BYTES", 1)
+@patch.multiple(budget, OBJECT_BYTES=1, MAX_BATCH_BYTES=16 * 1024)
 def stalls():
-    """Each page is an object of its own, as an 8B model's 2 MiB pages are."""
+    """Each page is an object of its own, and a batch has 16, as with an 8B model's 2 MiB."""
     print(f"The slowest step of a turn with {LONG_TOKENS:,} tokens, in ms")
     max_tokens = LONG_TOKENS + 1024
     with with_kvresume(max_tokens, host_memory="1GiB") as ours:

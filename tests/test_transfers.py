@@ -2,11 +2,13 @@
 
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
 
 from kvresume.bridge.messages import DropCopies
+from kvresume.connectors.lmcache import objects
 from kvresume.connectors.lmcache.places import StoreError
 from kvresume.connectors.transfers import loader, saver
 from tests.rig import layouts
@@ -117,6 +119,21 @@ def test_write_stands_back_for_a_read_but_not_for_ever(
         assert writing.blocked_thread is None
     reading.open()
     eventually(lambda: writing.blocked_thread)
+
+
+def test_adapter_is_replaced_after_many_writes_and_its_objects_stay(start, store, monkeypatch):
+    monkeypatch.setattr(objects, "WRITES_PER_ADAPTER", 1)
+    engine = start({"host_mode": "buffer"})
+    prompt = engine.stored_turn(tokens(40), reply=1)
+    writer = engine.transfers().saver.store
+    first = writer._connected
+    engine.stored_turn(tokens(40, seed=1), reply=1)
+    assert writer._connected not in (None, first)
+    assert engine.cached(engine.turn(prompt, reply=1)) == 40
+    for manifest in manifests(store):
+        engine.ask(partial(engine.directory.drop, manifest.id))
+    engine.drain()
+    assert list(store.glob("pages/*.data")) == []
 
 
 def test_kv_cache_is_not_unmapped_under_a_save(tight):

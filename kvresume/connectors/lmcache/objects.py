@@ -21,8 +21,8 @@ T = TypeVar("T")
 TASK_SECONDS = 30.0
 CANARY_BYTES = 4096
 DELETES_PER_CALL = 16
-WRITES_PER_ADAPTER = 100_000
-"""An adapter remembers each key that it wrote, unless it is the one that deletes it."""
+WRITES_PER_ADAPTER = 8192
+"""An adapter remembers each key that it wrote, and the garbage collector goes over them all."""
 
 
 class OverdueError(StoreError, TimeoutError):
