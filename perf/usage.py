@@ -3,6 +3,7 @@
 import os
 import time
 from collections import Counter
+from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -20,6 +21,9 @@ def _totals(server):
                 totals["prompt tokens computed"] += value * (labels["source"] == "local_compute")
     engine = psutil.Process(server.process.pid)
     main_threads = {process.pid for process in (engine, *engine.children(recursive=True))}
+    for pid in main_threads:
+        waited_ns = int(Path(f"/proc/{pid}/schedstat").read_text().split()[1])
+        totals["seconds that vLLM's main threads waited for a core"] += waited_ns / 1e9
     for process in psutil.Process(os.getpid()).children(recursive=True):  # LMCache's server too
         main = [t.user_time + t.system_time for t in process.threads() if t.id in main_threads]
         totals["CPU seconds on vLLM's main threads"] += sum(main)
