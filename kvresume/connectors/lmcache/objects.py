@@ -21,8 +21,8 @@ T = TypeVar("T")
 TASK_SECONDS = 30.0
 CANARY_BYTES = 4096
 DELETES_PER_CALL = 16
-WRITES_PER_ADAPTER = 8192
-"""An adapter remembers each key that it wrote, and the garbage collector goes over them all."""
+WRITES_PER_ADAPTER = 100_000
+"""An adapter remembers each key that it wrote, but closing one can stop writes for 0.5 s."""
 
 
 class OverdueError(StoreError, TimeoutError):
