@@ -21,24 +21,28 @@ def run_seed(seed, admission):
     return seed, violation and (violation.kind, str(violation)), result.counts
 
 
+def outcomes(seeds, admission, processes):
+    run = functools.partial(run_seed, admission=admission)
+    if processes == 1:  # a test's fork would reconnect each Valkey client that has ever failed
+        yield from map(run, seeds)
+        return
+    with multiprocessing.get_context("fork").Pool(processes) as pool:
+        yield from pool.imap_unordered(run, seeds, chunksize=10)
+
+
 def run_seeds(seeds, admission, processes):
     totals, seeds_with, failed = Counter(), Counter(), False
-    gc.freeze()  # or every collection walks all of vLLM and torch
-    run = functools.partial(run_seed, admission=admission)
-    with multiprocessing.get_context("fork").Pool(processes) as pool:
-        for seed, violation, counts in pool.imap_unordered(run, seeds, chunksize=10):
-            if seed % 1000 == 999:
-                print(f"at seed {seed}", file=sys.stderr)
-            kind, text = violation or (None, None)
-            if kind and (admission == "on" or kind not in UNADMITTED):
-                failed = True
-                print(f"seed {seed} FAILED: {text[:200]}")
-                print(
-                    f"  replay: python -m sim --replay {seed} --admission {admission}", flush=True
-                )
-            counts.update([kind] if kind else [])
-            totals += counts
-            seeds_with.update(list(+counts))
+    for seed, violation, counts in outcomes(seeds, admission, processes):
+        if seed % 1000 == 999:
+            print(f"at seed {seed}", file=sys.stderr)
+        kind, text = violation or (None, None)
+        if kind and (admission == "on" or kind not in UNADMITTED):
+            failed = True
+            print(f"seed {seed} FAILED: {text[:200]}")
+            print(f"  replay: python -m sim --replay {seed} --admission {admission}", flush=True)
+        counts.update([kind] if kind else [])
+        totals += counts
+        seeds_with.update(list(+counts))
     print(
         f"\nadmission: {admission}, {len(seeds)} seeds, simulated\n{'':28}{'seeds':>8}{'times':>10}"
     )
@@ -67,6 +71,7 @@ def main():
     if options.replay is not None:
         return replay(options.replay, options.admission[0])
     logging.disable()
+    gc.freeze()  # or every collection walks all of vLLM and torch
     seeds = range(options.first, options.first + options.seeds)
     passed = [run_seeds(seeds, admission, options.processes) for admission in options.admission]
     return 0 if all(passed) else 1
