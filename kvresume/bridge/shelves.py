@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import filterfalse, islice
 
@@ -136,17 +136,19 @@ class Shelves:
         return object_id
 
     def has_absent(self) -> bool:
-        return any(shelf.fetches and shelf.absent for shelf in self._shelves.values())
+        return any(self._lacking())
 
     def next_absent(self, now: float) -> tuple[float, dict[bytes, int]] | None:
         """The rank of the conversation that is due first and lacks objects, and its next ones."""
         self._expire(now)
-        lacking = (shelf for shelf in self._shelves.values() if shelf.fetches and shelf.absent)
-        shelf = min(lacking, key=lambda shelf: shelf.rank(now), default=None)
+        shelf = min(self._lacking(), key=lambda shelf: shelf.rank(now), default=None)
         if shelf is None:
             return None
         object_ids = islice(shelf.absent, MAX_FETCHED_OBJECTS)
         return shelf.rank(now), {object_id: shelf.sizes[object_id] for object_id in object_ids}
+
+    def _lacking(self) -> Iterator[_Shelf]:
+        return (shelf for shelf in self._shelves.values() if shelf.fetches and shelf.absent)
 
     def _expire(self, now: float) -> None:
         expired = [shelf.expect for shelf in self._shelves.values() if shelf.expect.until < now]
