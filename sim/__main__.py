@@ -23,7 +23,7 @@ def run_seed(seed, admission):
 
 def outcomes(seeds, admission, processes):
     run = functools.partial(run_seed, admission=admission)
-    if processes == 1:  # a test's fork would reconnect each Valkey client that has ever failed
+    if processes == 1:
         yield from map(run, seeds)
         return
     with multiprocessing.get_context("fork").Pool(processes) as pool:

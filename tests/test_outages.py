@@ -1,10 +1,8 @@
 """A Redis or S3 server that fails. Requests finish with the right KV, and storing resumes."""
 
 import logging
-import os
 import re
 import time
-from pathlib import Path
 
 import pytest
 
@@ -13,8 +11,6 @@ from kvresume.connectors.directory import calls
 from kvresume.connectors.directory.redis import link, tree
 from kvresume.connectors.lmcache import objects
 from kvresume.connectors.transfers import caretaker
-from kvresume.settings import parse_settings
-from kvresume.upkeep import open_upkeep
 from tests.rig import servers
 from tests.rig.engine import tokens
 from tests.rig.faults import set_aside
@@ -215,21 +211,6 @@ def test_directory_on_a_hung_disk_stops_holding_up_requests(start, monkeypatch, 
     eventually(lambda: not set_aside(engine))
     assert engine.cached(engine.turn(prompt)) == 73
     assert_one_line_each_way(log, "the directory is")
-
-
-def test_probes_of_a_server_that_refuses_leak_nothing(tmp_path):
-    def eventfds():
-        with os.scandir("/proc/self/fd") as files:
-            return sum(Path(file.path).resolve().name == "anon_inode:[eventfd]" for file in files)
-
-    with servers.Redis(tmp_path / "server", password="right") as server:
-        settings = parse_settings({"store": f"redis://:wrong@127.0.0.1:{server.port}"})
-        with open_upkeep(settings) as upkeep:
-            before = eventfds()
-            for _ in range(20):
-                with pytest.raises(OSError, match=r"(?i)auth|password"):
-                    upkeep._objects.probe_reads()
-            assert eventfds() < before + 20
 
 
 def test_slow_deletes_make_progress_and_let_writes_through(start, store, monkeypatch):

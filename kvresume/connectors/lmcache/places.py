@@ -20,10 +20,12 @@ from lmcache.v1.distributed.key_codec import decode_fs_filename, encode_fs_filen
 from lmcache.v1.distributed.l2_adapters import create_l2_adapter
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 from lmcache.v1.distributed.l2_adapters.config import get_l2_adapter_config_class
+from lmcache.v1.distributed.l2_adapters.valkey.worker_pool import ValkeyWorkerPool
 
 from kvresume.address import DEFAULT_NAME, RedisAddress
 from kvresume.bridge.manifest import object_writer
 from kvresume.connectors.directory.redis.link import RedisLink
+from kvresume.connectors.lmcache.glide import free_finished_clients
 from kvresume.settings import Settings, SettingsError, secrets_in
 
 CANARY_ID = b"canary"
@@ -68,7 +70,10 @@ class Place(ABC):
 
     def connect(self, writer: str, host_memory: Any = None) -> Any:
         """An adapter. ``writer`` is an engine's name, a dot and a rank."""
-        config = _parse(self._config(writer))
+        given = self._config(writer)
+        config = _parse(given)
+        if given["type"] == "valkey":
+            free_finished_clients()
         for name in list(logging.root.manager.loggerDict):
             if name.startswith(_ADAPTERS):
                 logging.getLogger(name).addFilter(_complaints)
@@ -214,11 +219,14 @@ def place_of(settings: Settings) -> Place | None:
 
 
 def _close_half_built(error: Exception) -> None:
-    """An adapter that can't connect leaves its event descriptors open, at every probe."""
+    """An adapter that can't connect leaves its descriptors and threads behind, at every probe."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if isinstance(adapter := frame.f_locals.get("self"), L2AdapterInterface):
-            for name in [name for name in vars(adapter) if name.endswith("_efd")]:
-                vars(adapter).pop(name).close()
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, L2AdapterInterface):
+            for name in [name for name in vars(owner) if name.endswith("_efd")]:
+                vars(owner).pop(name).close()
+        elif isinstance(owner, ValkeyWorkerPool) and hasattr(owner, "_executor"):
+            owner._executor.shutdown(wait=False, cancel_futures=True)
 
 
 def _parse(config: Mapping[str, Any]) -> Any:
