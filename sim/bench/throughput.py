@@ -111,7 +111,9 @@ def throughput():
         by_pool = [compare_throughput(case, blocks) for blocks in POOL_BLOCKS]
         on, off = ([*itertools.chain(*runs)] for runs in zip(*by_pool, strict=True))
         print_row(case, "all", on, off)
-        targets[f"no lower throughput, over all pools: {case}"] = gain(on, off) >= 1
+        targets[f"no lower throughput, in each pool: {case}"] = all(
+            gain(on, off) >= 1 for on, off in by_pool
+        )
         targets[f"a shorter median wait, in each pool: {case}"] = all(
             statistics.median(all_waits(on)) < statistics.median(all_waits(off))
             for on, off in by_pool
