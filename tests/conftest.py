@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -72,8 +73,14 @@ class Log(logging.Handler):
         return self.lines(text, logging.WARNING)
 
 
+@pytest.fixture(autouse=True)
+def earlier_threads():
+    """Earlier tests' engines may still be shutting down. Autouse, to come before this test's."""
+    return set(threading.enumerate()) - {threading.current_thread()}
+
+
 @pytest.fixture
-def log(monkeypatch):
+def log(monkeypatch, earlier_threads):
     """Our log lines. vLLM's logging set-up removes handlers, so this replaces ``handle``."""
     from kvresume.connectors.log import logger
 
@@ -81,7 +88,8 @@ def log(monkeypatch):
 
     def record_too(record):
         handle(record)
-        handler.emit(record)
+        if threading.current_thread() not in earlier_threads:
+            handler.emit(record)
 
     monkeypatch.setattr(logger, "handle", record_too)
     return handler

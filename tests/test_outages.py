@@ -10,10 +10,10 @@ from kvresume.bridge.manifest import object_id
 from kvresume.connectors.directory import calls
 from kvresume.connectors.directory.redis import link, tree
 from kvresume.connectors.lmcache import objects
-from kvresume.connectors.transfers import caretaker
+from kvresume.connectors.transfers import caretaker, rank
 from tests.rig import servers
 from tests.rig.engine import tokens
-from tests.rig.faults import set_aside
+from tests.rig.faults import Gate, set_aside
 from tests.rig.servers import eventually
 
 BUFFER = {"host_mode": "buffer"}
@@ -69,6 +69,21 @@ def test_server_that_is_down_at_the_start(start, redis):
     assert not resumes(engine, 0)
     redis.start()
     recover(engine)
+
+
+def test_call_that_fails_after_shutdown_is_no_outage(start, redis, log, monkeypatch):
+    monkeypatch.setattr(rank, "CLOSE_SECONDS", 0)
+    engine = start({"store": redis.url})
+    assert resumes(engine, 0)
+    keeper = engine.transfers()._caretaker
+    gate = Gate(keeper._store, "probe_reads")
+    keeper.thread.submit(keeper._check)
+    eventually(lambda: gate.blocked_thread)
+    engine.close()
+    redis.kill()
+    gate.open()
+    eventually(lambda: keeper._store.health.reads.cause)
+    assert log.warnings() == []
 
 
 def test_hang(start, redis, log, monkeypatch):

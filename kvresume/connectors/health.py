@@ -28,8 +28,13 @@ class Health:
         self._lock = threading.Lock()
         self._pause_seconds = FIRST_PROBE_SECONDS
         self._changed_at = self._probe_at = 0.0
+        self._is_closed = False
         self.cause: str | None = None
         """Why it is set aside."""
+
+    def close(self) -> None:
+        """Calls may outlast a shutdown, and their server often stops with us. That is no outage."""
+        self._is_closed = True
 
     def require(self) -> None:
         if cause := self.cause:
@@ -48,7 +53,8 @@ class Health:
     def set_aside(self, cause: str) -> None:
         with self._lock:
             if self.cause is None:
-                logger.warning("%s set aside: %s", self._name, cause)
+                if not self._is_closed:
+                    logger.warning("%s set aside: %s", self._name, cause)
                 now = time.monotonic()
                 if now - self._changed_at > MAX_PROBE_SECONDS:  # else it is flapping
                     self._pause_seconds = FIRST_PROBE_SECONDS
@@ -66,7 +72,8 @@ class Health:
             return
         with self._lock:
             now = time.monotonic()
-            logger.warning("%s back in use after %.0f s", self._name, now - self._changed_at)
+            if not self._is_closed:
+                logger.warning("%s back in use after %.0f s", self._name, now - self._changed_at)
             self._changed_at, self.cause = now, None
 
     def _pause(self) -> None:

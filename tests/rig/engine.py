@@ -192,8 +192,11 @@ class Engine(Core):
                 self.check_nothing_is_held()
             finally:
                 self.scheduler.shutdown()
-                for worker in self.workers:  # LMCache's adapters take a second to close
-                    threading.Thread(target=worker.shutdown).start()
+                for worker in self.workers:
+                    if self.connector.settings.folder:  # its adapters take a second to close
+                        threading.Thread(target=worker.shutdown).start()
+                    else:  # before the test stops its server
+                        worker.shutdown()
 
     def _is_settled(self):
         held = {gate.blocked_thread for gate in self._gates}

@@ -96,6 +96,7 @@ class Calls:
 
     def close(self) -> None:
         self._is_closed = True
+        self._health.close()
         if self._upkeep:
             self._upkeep.cancel()
 

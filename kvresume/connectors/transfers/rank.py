@@ -126,6 +126,8 @@ class RankTransfers:
         return [self._reports.get() for _ in range(self._reports.qsize())]
 
     def close(self) -> None:
+        self.health.reads.close()
+        self.health.writes.close()
         self.prefetcher.stop()
         deadline = time.monotonic() + CLOSE_SECONDS
         stopped = [thread.close(max(deadline - time.monotonic(), 0)) for thread in self.threads]
