@@ -126,13 +126,13 @@ class RankTransfers:
         return [self._reports.get() for _ in range(self._reports.qsize())]
 
     def close(self) -> None:
-        self.health.reads.close()
-        self.health.writes.close()
         self.prefetcher.stop()
         deadline = time.monotonic() + CLOSE_SECONDS
         stopped = [thread.close(max(deadline - time.monotonic(), 0)) for thread in self.threads]
         if self._caretaker:
             stopped.append(self._caretaker.close(max(deadline - time.monotonic(), 0)))
+        self.health.reads.close()
+        self.health.writes.close()
         stores = (self.loader.store, self.saver.store, self.prefetcher.store)
         # Memory that a stuck call may still write is left to the end of the process.
         if all(stopped) and all(store.close() for store in stores if store):
