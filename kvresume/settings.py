@@ -114,6 +114,7 @@ class Settings(BaseModel):
     )
     lookup_timeout: Seconds = Field(default=10.0, description=_SECONDS)
     max_wait: Seconds = Field(default=60.0, description=_SECONDS)
+    make_way_after: Seconds = Field(default=5.0, description=_SECONDS)
     admission: Literal["on", "shadow", "off"] = Field(
         default="on", description="'on', 'shadow' or 'off'"
     )

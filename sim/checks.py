@@ -3,6 +3,7 @@
 from collections import Counter
 
 from kvresume.bridge.accounting import Reason
+from kvresume.bridge.passers import rank
 from kvresume.bridge.states import HOLDING, Cause, State
 from kvresume.bridge.warm import MAX_IDLE_PASSES
 from kvresume.connectors.vllm.gate import RECOUNT_PASSES
@@ -40,6 +41,7 @@ class Checks:
         self._side = side = engine.side
         self._faults = faults
         self._max_wait = engine.connector.settings.max_wait
+        self._make_way_after = engine.connector.settings.make_way_after
         self._groups = side._engine.layout.groups
         self.noted = Counter()
         self._moved_at = 0.0
@@ -196,7 +198,18 @@ class Checks:
             if restore.state is State.WAITING
             and restore.wait.cause is Cause.GPU_CAPACITY
             and ledger._measure(request_id, restore.selected_tokens).granted
+            and not self._may_be_making_way(restore)
         ]
+
+    def _may_be_making_way(self, restore):
+        """One ahead of it has waited for long enough, and a request behind that one has blocks."""
+        now, side = self._engine.clock.now, self._side
+        with_blocks = [r.request_id for r in self._scheduler.running] + [*side.restores._holding]
+        holders = [own for i, (own, _) in side.line.passers._taken.items() if i in with_blocks]
+        return any(
+            now - since >= self._make_way_after and rank(other) < min(rank(restore), max(holders))
+            for other, since in (side.line._since.items() if holders else ())
+        )
 
     def _check_room_is_used(self, step):
         scheduler, restores = self._scheduler, self._side.restores._restores.values()

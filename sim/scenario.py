@@ -53,6 +53,7 @@ def choose_setup(seed, chance, admission):
         settings={
             "admission": admission,
             "max_wait": chance.choice([0.1, 0.5, 2, 60]),
+            "make_way_after": (0.01, 0.1, 5)[seed % 3],
             "lookup_timeout": chance.choice([0.5, 10]),
         },
         store_pages=chance.choice([24, 60, 200, 2000]),

@@ -36,6 +36,7 @@ def test_status_port_can_be_switched_off(off):
         ("host_mode", "disk", "'cache' or 'buffer'"),
         *(("lookup_timeout", seconds, "seconds") for seconds in (0, "5s", float("inf"), True)),
         ("max_wait", -1, "seconds"),
+        ("make_way_after", 0, "seconds"),
         *(("store_lifetime", time, "7d") for time in (0, "soon", "-1h", True, "1y")),
         ("admission", True, "'on', 'shadow' or 'off'"),
         *(("status_port", port, "'off'") for port in (70000, True, "http")),

@@ -8,6 +8,7 @@ import pytest
 from kvresume.bridge import restores
 from kvresume.bridge.layout import blocks_for
 from kvresume.bridge.line import Line
+from kvresume.bridge.passers import Passers
 from kvresume.bridge.saves import Saves
 from kvresume.bridge.states import Cause
 from kvresume.bridge.warm import WarmSet
@@ -67,6 +68,10 @@ def no_barrier(patch):
     patch.setattr(Line, "_goes_first", lambda *_: None)
 
 
+def passers_are_never_forgotten(patch):
+    patch.setattr(Passers, "remove", lambda *_: None)
+
+
 def room_goes_unnoticed(patch):
     patch.setattr(Gate, "_has_gained_room", lambda _: False)
 
@@ -103,6 +108,7 @@ BUGS = {
     pages_in_the_wrong_order: {"wrong page"},
     forgotten_waiter: {"leak"},
     no_barrier: {"overdue waiter overtaken"},
+    passers_are_never_forgotten: {"leak", "wasted room"},
     room_goes_unnoticed: {"wasted room", "deadlock"},
     pins_do_not_stall: {"preemption for a pin"},
     promises_are_not_kept: {"preemption for a prompt", "deadlock"},

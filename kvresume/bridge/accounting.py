@@ -77,6 +77,7 @@ class Mechanism(StrEnum):
 
     WAIT = "wait"
     BACKFILL = "backfill"
+    MAKE_WAY = "make_way"
     BARRIER = "barrier"
     HOLD = "hold"
     REVALIDATION = "revalidation"

@@ -1,4 +1,4 @@
-"""Who may take blocks: whoever fits, in queue order, until the oldest waiter is overdue."""
+"""Who may take blocks: whoever fits, in queue order, until a waiter has waited too long."""
 
 import itertools
 from collections import deque
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kvresume.bridge.accounting import Counters, Mechanism
 from kvresume.bridge.admission import Capacity, RestoreAdmission
+from kvresume.bridge.passers import Passers, rank
 from kvresume.bridge.states import HOLDING, Cause, Restore, State
 from kvresume.bridge.waits import Waits
 from kvresume.bridge.warm import WarmSet
@@ -14,6 +15,14 @@ TICK_SECONDS = 0.25
 """How late a timer may be. Looking at them in every step would be much of a quiet step's cost."""
 MAX_REMINDED = 30
 """Only the oldest waiters are measured and logged again. The log would leave out any more."""
+
+
+@dataclass(frozen=True)
+class Patience:
+    make_way_seconds: float
+    """After that, passers must leave room for the first waiter."""
+    max_wait_seconds: float
+    """After that, nobody passes."""
 
 
 @dataclass(slots=True)
@@ -28,6 +37,11 @@ class _Pass:
     num_passed_over: int = 0
     """Since the last event that could change an answer."""
     short_of_blocks: bool = False
+    front: Restore | None = None
+    """The first that didn't fit."""
+    front_was_measured: bool = False
+    spare_blocks: int | None = None
+    """What it leaves to further passers, if they are limited."""
 
 
 class Line:
@@ -36,7 +50,8 @@ class Line:
     def __init__(
         self,
         admission: RestoreAdmission | None,
-        max_wait_seconds: float,
+        patience: Patience,
+        passers: Passers,
         warm_set: WarmSet,
         waits: Waits,
         counters: Counters,
@@ -45,7 +60,9 @@ class Line:
     ) -> None:
         self.admission = admission
         self.enforces = enforce and admission is not None
-        self._max_wait_seconds = max_wait_seconds
+        self._max_wait_seconds = patience.max_wait_seconds
+        self._make_way_seconds = patience.make_way_seconds
+        self.passers = passers
         self._warm_set = warm_set
         self._has_holds = False
         self._waits = waits
@@ -68,14 +85,14 @@ class Line:
         """A request with nothing to restore comes without its ``capacity``."""
         if self.admission is None:
             return True
-        claimed_blocks, fits = self._pass.claimed_blocks, True
+        claimed_blocks, front, fits = self._pass.claimed_blocks, self._pass.front, True
         if capacity is None:
             fits = self.admission.can_admit_external_boundary_request(restore.request_id)
-            capacity = self.measure(restore) if claimed_blocks or not fits else None
+            capacity = self.measure(restore) if claimed_blocks or front or not fits else None
         fits &= capacity is None or capacity.needed_blocks + claimed_blocks <= capacity.free_blocks
         behind = self._goes_first(restore, now)
         if fits and not behind:
-            return not self._holds_back(restore, now)
+            return not (self._holds_back(restore, now) or self._makes_way(restore, capacity, now))
         restore.count(Mechanism.BARRIER if fits else Mechanism.WAIT, self._counters)
         self._since.setdefault(restore, now)
         if self.enforces:
@@ -89,7 +106,8 @@ class Line:
         behind = self._goes_first(restore, now)
         if may_fit and not (behind and Mechanism.BARRIER in restore.counted):
             return False
-        self._pass.short_of_blocks |= not behind
+        if not behind:
+            self._found_no_room(restore)
         self.pass_over()
         return True
 
@@ -99,7 +117,8 @@ class Line:
         if capacity:  # only the admission API can tell when room appears
             restore.lost_room |= restore.has_room and restore.wait is not None
             restore.has_room = restore.confirmed = False
-        self._pass.short_of_blocks |= behind is None
+        if not behind:
+            self._found_no_room(restore)
         self.hold(restore, Cause.GPU_CAPACITY, _shortage(capacity, behind), now)
 
     def hold(self, restore: Restore, cause: Cause, detail: str, now: float) -> None:
@@ -118,7 +137,17 @@ class Line:
     def got_blocks(self, restore: Restore) -> None:
         if self.enforces and self._pass.short_of_blocks:
             restore.count(Mechanism.BACKFILL, self._counters)
+        if restore.passing_blocks:
+            self.passers.add(restore, restore.passing_blocks)
+            if self._pass.spare_blocks is not None:
+                self._pass.spare_blocks -= restore.passing_blocks
+            restore.passing_blocks = 0
         self._served(restore)
+
+    def gave_back(self, request_id: str) -> None:
+        """The request has no blocks any more."""
+        self.passers.remove(request_id)
+        self.unsettle()
 
     def leave(self, restore: Restore) -> None:
         self._since.pop(restore, None)
@@ -131,7 +160,9 @@ class Line:
             self.unsettle()
         for restore, wait in self._waits.due(now, itertools.islice(self._since, MAX_REMINDED)):
             if self.enforces and wait.cause is Cause.GPU_CAPACITY:
-                wait.detail = _shortage(self.measure(restore), self._goes_first(restore, now))
+                capacity, behind = self.measure(restore), self._goes_first(restore, now)
+                if behind or not (capacity and capacity.granted):  # else it is making way
+                    wait.detail = _shortage(capacity, behind)
             self._waits.log(restore, wait, now)
 
     def unsettle(self) -> None:
@@ -156,19 +187,54 @@ class Line:
 
     def _holds_back(self, restore: Restore, now: float) -> bool:
         """It fits, and may have to leave the room to conversations that are warm."""
-        conversation = restore.conversation
-        conversation.hit_tokens = max(restore.selected_tokens, restore.local_tokens)
-        until = self._since.get(restore, now) + self._max_wait_seconds - TICK_SECONDS
-        is_exempt = restore.ends_pass or restore.resumed or restore.had_blocks
-        if now >= until or is_exempt or not self._warm_set.excludes(conversation, now):
+        if not self._is_too_cold(restore, now):
             return False
         restore.count(Mechanism.HOLD, self._counters)
         if self.enforces:
             restore.has_room, restore.confirmed = True, False
             self._has_holds = True
-            self._warm_set.hold(conversation, until)
+            self._warm_set.hold(restore.conversation, self._held_until(restore, now))
             self.hold(restore, Cause.WARM_SET, "not all can stay warm", now)
         return self.enforces
+
+    def _is_too_cold(self, restore: Restore, now: float) -> bool:
+        restore.conversation.hit_tokens = max(restore.selected_tokens, restore.local_tokens)
+        return (
+            now < self._held_until(restore, now)
+            and not _goes_if_it_fits(restore)
+            and self._warm_set.excludes(restore.conversation, now)
+        )
+
+    def _held_until(self, restore: Restore, now: float) -> float:
+        return self._since.get(restore, now) + self._max_wait_seconds - TICK_SECONDS
+
+    def _makes_way(self, restore: Restore, capacity: Capacity | None, now: float) -> bool:
+        """It fits, and may have to leave the room to the first waiter."""
+        front, restore.passing_blocks = self._pass.front, 0
+        if not (self.enforces and front and capacity) or rank(restore) <= rank(front):
+            return False
+        spare_blocks = None if _goes_if_it_fits(restore) else self._spare_blocks(front, now)
+        if spare_blocks is None or capacity.needed_blocks <= spare_blocks:
+            restore.passing_blocks = capacity.needed_blocks
+            return False
+        restore.count(Mechanism.MAKE_WAY, self._counters)
+        self.refuse(restore, capacity, now, front)
+        return True
+
+    def _spare_blocks(self, front: Restore, now: float) -> int | None:
+        state = self._pass
+        if not state.front_was_measured:
+            state.front_was_measured = True
+            is_due = now - self._since.get(front, now) >= self._make_way_seconds
+            # Room that is kept for a waiter which would then be held back is just lost.
+            is_kept = is_due and self.passers and not self._is_too_cold(front, now)
+            if is_kept and (capacity := self.measure(front)):
+                state.spare_blocks = self.passers.spare_blocks(front, capacity)
+        return state.spare_blocks
+
+    def _found_no_room(self, restore: Restore) -> None:
+        self._pass.short_of_blocks = True
+        self._pass.front = self._pass.front or restore
 
     def _goes_first(self, restore: Restore, now: float) -> Restore | None:
         state = self._pass
@@ -187,6 +253,11 @@ class Line:
         if self._pass.overdue and self._pass.overdue[0] is restore:
             self._pass.overdue.popleft()
             self._pass.overdue_was_polled = False
+
+
+def _goes_if_it_fits(restore: Restore) -> bool:
+    """It was admitted before, or holding it would hold up all behind it."""
+    return restore.ends_pass or restore.resumed or restore.had_blocks
 
 
 def _shortage(capacity: Capacity | None, behind: Restore | None) -> str:

@@ -187,6 +187,7 @@ class Restores:
             restore.max_tokens = max(shorter_tokens, 0) if damaged and self.line.enforces else 0
             restore.restored_tokens, restore.loads = 0, []
             restore.had_blocks = True
+            self.line.gave_back(restore.request_id)
             del self._holding[restore.request_id]
             self._release_blocks(restore)
             self._lookups.fall_back(restore, reason, now)

@@ -106,6 +106,9 @@ class Restore:
     had_blocks: bool = False
     """Its load failed. The engine may go on counting that load against a limit until it runs."""
 
+    passing_blocks: int = 0
+    """What it needed when it was last let through, if that was past a waiter."""
+
     local_tokens: int = 0
     wait: Wait | None = None
     counted: set[Mechanism] = field(default_factory=set)

@@ -2,10 +2,12 @@
 
 import heapq
 import itertools
+import multiprocessing
 import random
 import statistics
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 from kvresume.simulator.engine import Setup
 from kvresume.simulator.world import World
@@ -13,7 +15,8 @@ from sim.bench import require
 from sim.engine import Engine
 from tests.rig.engine import tokens
 
-SEEDS = range(5)
+SEEDS = {"batch": range(20), "steady": range(5)}
+"""A batch's ratio differs by about 0.05 from seed to seed, more than its mean does from 1."""
 POOL_BLOCKS = (2500, 3000, 4000, 5000, 6000, 8000)
 STEADY_SECONDS = 180
 
@@ -75,10 +78,10 @@ def run_agents(admission, seed, blocks, *, steady):
 
 def compare_throughput(case, blocks):
     """Prints a row. Returns the outcomes with admission on, and those with it off."""
-    on, off = (
-        [run_agents(mode, seed, blocks, steady=case == "steady") for seed in SEEDS]
-        for mode in ("on", "off")
-    )
+    run = partial(run_agents, blocks=blocks, steady=case == "steady")
+    with multiprocessing.get_context("fork").Pool() as pool:
+        runs = pool.starmap(run, itertools.product(("on", "off"), SEEDS[case]), chunksize=1)
+    on, off = runs[: len(runs) // 2], runs[len(runs) // 2 :]
     for mechanism in ("wait", "backfill"):
         require(all(run.decisions[mechanism] for run in on), f"no {mechanism} happened")
     print_row(case, f"{blocks * 16:,}", on, off)
@@ -103,13 +106,14 @@ def print_row(case, pool, on, off):
 
 
 def throughput():
-    print(f"Mixed request sizes, simulated, over {len(SEEDS)} seeds: admission off -> on")
+    print("Mixed request sizes, simulated: admission off -> on")
     names = ("load", "pool, tokens", "tok/s over off", "median wait, s", "worst", "preemptions")
     print("".join(f"{name:>16}" for name in names))
     targets = {}
-    for case in ("batch", "steady"):
+    for case in SEEDS:
         by_pool = [compare_throughput(case, blocks) for blocks in POOL_BLOCKS]
         on, off = ([*itertools.chain(*runs)] for runs in zip(*by_pool, strict=True))
+        require(any(run.decisions["make_way"] for run in on), "nobody made way")
         print_row(case, "all", on, off)
         targets[f"no lower throughput, in each pool: {case}"] = all(
             gain(on, off) >= 1 for on, off in by_pool

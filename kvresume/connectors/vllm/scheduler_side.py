@@ -15,7 +15,7 @@ from kvresume.bridge.conversations import Conversations
 from kvresume.bridge.hints import parse_hints
 from kvresume.bridge.history import History
 from kvresume.bridge.keys import Prompt
-from kvresume.bridge.line import Line
+from kvresume.bridge.line import Line, Patience
 from kvresume.bridge.lookups import Lookups
 from kvresume.bridge.messages import (
     Copied,
@@ -32,6 +32,7 @@ from kvresume.bridge.messages import (
     UnpinFirst,
     UseStore,
 )
+from kvresume.bridge.passers import Passers
 from kvresume.bridge.restores import Restores
 from kvresume.bridge.saves import Saves
 from kvresume.bridge.waits import Waits
@@ -93,7 +94,8 @@ class SchedulerSide:
         self.ledger: Ledger | None = None
         self.line = Line(
             self._choose_admission(),
-            settings.max_wait,
+            Patience(settings.make_way_after, settings.max_wait),
+            Passers(pool_blocks),
             WarmSet(
                 self.conversations,
                 engine.layout,
@@ -362,7 +364,7 @@ class SchedulerSide:
         return self.ledger
 
     def _leave_ledger(self, request_id: str) -> None:
-        self.line.unsettle()
+        self.line.gave_back(request_id)
         if self.ledger is not None:
             self.ledger.release_external_boundary_admission(request_id)
 

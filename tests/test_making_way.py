@@ -1,0 +1,111 @@
+"""Requests that have passed a waiter don't keep it out for long."""
+
+import pytest
+
+from tests.rig.config import BLOCK
+from tests.rig.engine import tokens
+from tests.test_admission import pytestmark  # noqa: F401
+from tests.test_line import decisions, started
+
+POOL = {"blocks": 32, "max_model_len": 512}
+
+
+def add(engine, num_blocks, seed, **fields):
+    """It needs exactly that many blocks, and runs for 30 steps."""
+    request = engine.add(tokens(num_blocks * BLOCK - 30, seed), reply=30, **fields)
+    engine.step(2)
+    return request
+
+
+def passed_waiter(engine, *, restored=False):
+    """Of 32 blocks it needs 20, and a request that passed it has 8. A hog has 14 more."""
+    if restored:
+        engine.stored_turn(tokens(15 * BLOCK, seed=1))
+    make_room = engine.hog(14)
+    large = add(engine, 20, seed=1, priority=1)
+    assert started(add(engine, 8, seed=2, priority=1))
+    assert not started(large)
+    return large, make_room
+
+
+def kept_out_by_passers(engine, **options):
+    large, make_room = passed_waiter(engine, **options)
+    assert started(add(engine, 6, seed=3, priority=1))
+    make_room()
+    return large
+
+
+@pytest.mark.parametrize("restored", [False, True])
+def test_passers_stop_when_they_alone_keep_the_waiter_out(start, restored):
+    engine = start(**POOL)
+    large = kept_out_by_passers(engine, restored=restored)
+    engine.step(seconds=5)
+    small = add(engine, 3, seed=4)
+    assert [started(large), started(small)] == [False, False]
+    engine.step(seconds=31)  # the reminder in the log keeps the reason
+    assert f"request {large.request_id!r} goes first" in engine.status["waiting"][1]["detail"]
+    assert decisions(engine)["make_way"] == 1
+    for seed in range(5, 20):  # one for every two steps would keep it out until max_wait
+        add(engine, 3, seed)
+    assert started(large)
+    engine.drain()
+    assert engine.restored[large.request_id] == restored * 15 * BLOCK
+    assert small.num_output_tokens == 30
+
+
+@pytest.mark.parametrize(("settings", "seconds"), [({}, 4), ({"make_way_after": 60}, 59)])
+def test_nobody_makes_way_before_it_is_time(start, settings, seconds):
+    engine = start(settings, **POOL)
+    kept_out_by_passers(engine)
+    engine.step(seconds=seconds)
+    assert started(add(engine, 3, seed=4))
+
+
+def test_room_is_used_while_the_waiter_would_not_fit_anyway(start):
+    engine = start(**POOL)
+    _, make_room = passed_waiter(engine)
+    engine.step(seconds=50)
+    assert started(add(engine, 9, seed=3))
+    make_room()
+
+
+def test_passers_may_take_what_the_waiter_leaves_of_the_pool(start):
+    """It leaves 12 blocks, and they have 8."""
+    engine = start(**POOL)
+    _, make_room = passed_waiter(engine)
+    make_room()
+    make_room = engine.hog(6)
+    engine.step(seconds=5)
+    later = [engine.add(tokens(n * BLOCK - 30, seed=n), reply=30) for n in (5, 4, 3)]
+    engine.step(2)
+    assert [started(request) for request in later] == [False, True, False]
+    make_room()
+
+
+def test_nobody_makes_way_for_a_waiter_that_would_share_little_of_the_pool(start):
+    engine = start(**POOL)
+    make_room = engine.hog(8)
+    add(engine, 25, seed=1)
+    assert started(add(engine, 8, seed=2))
+    make_room()
+    engine.step(seconds=50)
+    assert started(add(engine, 3, seed=3))
+
+
+def test_more_urgent_request_does_not_make_way(start):
+    engine = start(scheduling_policy="priority", **POOL)
+    kept_out_by_passers(engine)
+    engine.step(seconds=5)
+    assert not started(add(engine, 3, seed=4, priority=1))
+    assert started(add(engine, 3, seed=5, priority=0))
+
+
+def test_room_is_used_again_when_the_waiter_is_aborted(start):
+    engine = start(**POOL)
+    large = kept_out_by_passers(engine)
+    engine.step(seconds=5)
+    small = add(engine, 3, seed=4)
+    assert not started(small)
+    engine.abort(large)
+    engine.step(2)
+    assert started(small)
