@@ -112,6 +112,20 @@ class TestBackfill:
         assert decisions(engine) == {"wait": 2, "backfill": 1}
         make_room()
 
+    def test_blocks_that_a_reply_of_the_directory_frees_are_used_in_the_next_pass(self, start):
+        """The ended request's last save pins all its blocks until the store is seen to have 9."""
+        engine = start()
+        ending = engine.add(tokens(9 * BLOCK + 1), reply=8)
+        engine.step(4)
+        request = engine.add(tokens(10 * BLOCK, seed=1))
+        gate = engine.gate(engine.directory, "plan")
+        engine.run_until(ending.is_finished)
+        engine.step(2)
+        assert not started(request)
+        gate.open()
+        engine.step()
+        assert started(request)
+
     def test_request_being_confirmed_keeps_only_its_own_room(self, start):
         engine = start()
         request, make_room = waiter(engine)

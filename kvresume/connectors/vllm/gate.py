@@ -36,6 +36,7 @@ class Gate:
         counters: Counters,
         *,
         clock: Callable[[], float],
+        take_news: Callable[[], None],
         failed: Callable[[Exception], None],
     ) -> None:
         """``failed`` gets our own errors, which mustn't reach vLLM. It is to call ``remove``."""
@@ -47,6 +48,7 @@ class Gate:
         self._queued, self._prefilling = restores.request_ids, ledger.prefilling.keys()
         self._counters = counters
         self._clock = clock
+        self._take_news = take_news
         self._failed = failed
         self._verdict: tuple[Any, Verdict] | None = None
         self._stopped_passes = 0
@@ -107,6 +109,7 @@ class Gate:
         line = self._restores.line
         if request.request_id not in self._queued:
             return None
+        self._take_news()  # what came during the step may free blocks, or end a wait
         if self._is_shut or (line.repeats_last_pass() and not self._has_gained_room()):
             # With "no hit", vLLM would want the media that a hit covers before it asks for blocks.
             return Verdict.SKIP if request.has_encoder_inputs else Verdict.STOP

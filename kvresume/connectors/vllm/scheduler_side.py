@@ -132,6 +132,7 @@ class SchedulerSide:
                 self.restores,
                 counters,
                 clock=clock,
+                take_news=self._take_news,
                 failed=failed,
             )
 
@@ -379,6 +380,11 @@ class SchedulerSide:
         self.saves.reset(now)
         self.restores.reset(self._namespace.key, now)
         self._flush()
+
+    def _take_news(self) -> None:
+        if not self.storage.inbox.empty():
+            self._receive()
+            self._flush()
 
     def _receive(self) -> None:
         inbox = self.storage.inbox
