@@ -108,6 +108,7 @@ class Settings(BaseModel):
         default=None, description="a time above zero, such as 90m, 12h, 7d or a number of seconds"
     )
     store_size: Size = Field(default=ByteSize(32 * 2**30), description=_SIZE)
+    direct_io: bool = Field(default=False, description="true or false")
     host_memory: Size = Field(default=ByteSize(4 * 2**30), description=_SIZE)
     host_mode: Literal["cache", "buffer"] = Field(
         default="cache", description="'cache' or 'buffer'"
@@ -182,6 +183,8 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         raise SettingsError("; ".join(problems)) from None
     if settings.host_mode == "buffer" and settings.store == MEMORY_STORE:
         raise bad_setting("host_mode", "buffer", "'cache', since store='memory' has no other tier")
+    if settings.direct_io and not settings.folder:
+        raise bad_setting("direct_io", True, "false, since store is not a folder")
     if settings.pages and not settings.address:
         raise SettingsError(
             "kvresume setting pages needs a directory on Redis: set store to its URL"

@@ -67,9 +67,9 @@ def stock(scratch, host_mib, adapter=None, flags=()):
 
 
 @contextmanager
-def kvresume(scratch, host_mib, disk=True):
+def kvresume(scratch, host_mib, disk=True, **settings):
     store = str(scratch / "store") if disk else "memory"
-    settings = {"store": store, "host_memory": f"{host_mib}MiB", "status_port": "off"}
+    settings |= {"store": store, "host_memory": f"{host_mib}MiB", "status_port": "off"}
     yield launch.connector_flags(settings)
 
 
@@ -116,7 +116,7 @@ class Case:
     model: Model
     workloads: list[Callable]
     arms: dict[str, Callable]
-    """The last is compared with each of the others."""
+    """Each of kvresume's is compared with each of the others."""
     runs: int = 4
     """Of each workload on an engine, with new prompts. One of a few seconds varies by a quarter."""
 
@@ -129,6 +129,7 @@ CASES = {
             "vLLM alone": alone,
             "stock": partial(stock, host_mib=1024),
             "kvresume": partial(kvresume, host_mib=1024),
+            "kvresume, direct_io": partial(kvresume, host_mib=1024, direct_io=True),
         },
     ),
     "recurrent": Case(
@@ -199,12 +200,11 @@ def compare(case, rounds):
                     results[figure][name].append(value)
     for figure, by_arm in results.items():
         print(f"  {figure}")
-        *_, ours = by_arm.values()
-        is_speed = figure.startswith("tok/s")
+        others = [name for name in by_arm if not name.startswith("kvresume")]
         for name, values in by_arm.items():
-            beside = is_speed and values is not ours
-            gain = f"; kvresume is {ratio(ours, values)} times that" if beside else ""
-            print(f"    {name}: {spread(values, 3 if max(values) <= 1 else 2)}{gain}", flush=True)
+            print(f"    {name}: {spread(values, 3 if max(values) <= 1 else 2)}", flush=True)
+            for other in others if figure.startswith("tok/s") and name not in others else ():
+                print(f"      {ratio(values, by_arm[other])} times {other}", flush=True)
 
 
 def main():

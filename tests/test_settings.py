@@ -35,6 +35,7 @@ def test_status_port_can_be_switched_off(off):
         *(("store_size", size, "20MiB") for size in ("16GiB extra", "8Gbit", None, [1], "1e3MB")),
         ("host_mode", "disk", "'cache' or 'buffer'"),
         *(("lookup_timeout", seconds, "seconds") for seconds in (0, "5s", float("inf"), True)),
+        ("direct_io", "maybe", "true or false"),
         ("max_wait", -1, "seconds"),
         ("make_way_after", 0, "seconds"),
         *(("store_lifetime", time, "7d") for time in (0, "soon", "-1h", True, "1y")),

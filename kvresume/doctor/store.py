@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kvresume.address import PASSWORD_VARIABLE, RedisAddress
 from kvresume.connectors.directory.redis.link import RedisLink
+from kvresume.connectors.lmcache.direct import require_direct_io
 from kvresume.doctor.facts import Step
 from kvresume.doctor.finding import Finding, Level
 from kvresume.doctor.setup import Setup
@@ -45,6 +46,8 @@ def _check_folder(settings: Settings, folder: Path) -> Iterator[Finding]:
         text = f"{nearest} isn't a folder that you can write to."
         yield Finding(CHECK, Level.ERROR, text, "Set store to another folder.")
         return
+    if settings.direct_io:
+        require_direct_io(nearest)
     used_bytes = 0
     if (folder / FILE_NAME).exists():
         with open_upkeep(settings) as upkeep:

@@ -108,9 +108,10 @@ class Place(ABC):
 
 
 class Folder(Place):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, direct_io: bool = False) -> None:
         super().__init__(DEFAULT_NAME)
         self._path = path
+        self._direct_io = direct_io
 
     def object_ids(self) -> Iterator[bytes]:
         for file in self._path.glob(f"{self._name}@*.data"):
@@ -153,6 +154,7 @@ class Folder(Place):
             "base_path": str(self._path),
             "relative_tmp_dir": f"{_UNFINISHED}/{writer}",
             "num_read_workers": 0,
+            "use_odirect": self._direct_io,
         }
 
 
@@ -215,7 +217,9 @@ class Configured(Place):
 def place_of(settings: Settings) -> Place | None:
     if address := settings.address:
         return Configured(address.name, settings.pages) if settings.pages else Valkey(address)
-    return Folder(settings.folder / "pages") if settings.folder else None
+    if folder := settings.folder:
+        return Folder(folder / "pages", direct_io=settings.direct_io)
+    return None
 
 
 def _close_half_built(error: Exception) -> None:

@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from kvresume.bridge.accounting import Counters
 from kvresume.bridge.history import History
 from kvresume.bridge.messages import Load, Outbox
+from kvresume.connectors.lmcache.direct import require_direct_io
 from kvresume.connectors.log import logger
 from kvresume.connectors.loop import SideLoop
 from kvresume.connectors.status.server import StatusServer, status_token
@@ -105,6 +106,8 @@ class KVResumeConnector(KVConnectorBase_V1, compat.SupportsHMA):
             except OSError as error:
                 accepted = f"'memory' or a folder that can be created ({error.strerror})"
                 raise bad_setting("store", self.settings.store, accepted) from None
+            if self.settings.direct_io:
+                require_direct_io(folder)
         if self._support.missing:
             logger.warning("this vLLM is missing APIs, so we go on %s", self._support)
         if self._off_reason and self._support.has("checkpoints"):
