@@ -9,6 +9,7 @@ import pytest
 from kvresume.connectors.lmcache.direct import require_direct_io
 from kvresume.doctor.store import _file_system
 from kvresume.settings import SettingsError, parse_settings
+from tests.rig import layouts
 from tests.rig.engine import tokens
 from tests.rig.faults import raises
 
@@ -31,6 +32,15 @@ def test_pages_come_back_and_are_cached_only_without_it(start, store, tmp_path, 
     assert {is_cached(file) for file in store.glob("pages/*.data")} == {not direct_io}
 
 
+@pytest.mark.parametrize("direct_io", [False, True])
+def test_engines_with_and_without_it_share_objects_of_odd_sizes(start, store, direct_io):
+    writer = start({"direct_io": direct_io}, layers=layouts.ring, blocks=64)
+    prompt = writer.stored_turn(tokens(70))
+    assert any(file.stat().st_size % 4096 for file in store.glob("pages/*.data"))
+    reader = start({"direct_io": not direct_io}, layers=layouts.ring, blocks=64)
+    assert reader.cached(reader.turn(prompt)) == 73
+
+
 def test_file_system_with_large_blocks_stops_start_up(start, monkeypatch):
     monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_bsize=2**17))
     with pytest.raises(SettingsError, match=r"direct_io=True.*blocks of 131072 bytes"):
@@ -38,11 +48,18 @@ def test_file_system_with_large_blocks_stops_start_up(start, monkeypatch):
 
 
 def test_file_system_without_it_is_refused_but_a_full_one_is_not(tmp_path, monkeypatch):
+    usual = os.open
+
+    def refuse(path, flags, *arguments, **options):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "invalid")
+        return usual(path, flags, *arguments, **options)
+
     monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_bsize=4096))
     with monkeypatch.context() as patch:
         patch.setattr(os, "open", raises(OSError(errno.ENOSPC, "full")))
         require_direct_io(tmp_path)
-        patch.setattr(os, "open", raises(OSError(errno.EINVAL, "invalid")))
+        patch.setattr(os, "open", refuse)
         with pytest.raises(SettingsError, match="has no O_DIRECT"):
             require_direct_io(tmp_path)
 

@@ -114,6 +114,13 @@ def test_folder(quick, start, store):
     assert "not a database" in problems(run({"store": str(store)}), "store")[0]
 
 
+def test_folder_without_direct_io(quick, store, monkeypatch):
+    monkeypatch.setattr("kvresume.connectors.lmcache.direct.ALIGN_BYTES", 1)
+    settings = {"store": str(store), "store_size": "1M", "direct_io": True}
+    (problem,) = problems(run(settings), "store")
+    assert "Turn direct_io off" in problem
+
+
 def test_server(quick, tmp_path):
     with servers.Redis(tmp_path / "server", password="right") as server:
         url = f"redis://:right@127.0.0.1:{server.port}"

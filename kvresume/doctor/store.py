@@ -46,8 +46,11 @@ def _check_folder(settings: Settings, folder: Path) -> Iterator[Finding]:
         text = f"{nearest} isn't a folder that you can write to."
         yield Finding(CHECK, Level.ERROR, text, "Set store to another folder.")
         return
-    if settings.direct_io:
-        require_direct_io(nearest)
+    try:
+        if settings.direct_io:
+            require_direct_io(nearest)
+    except SettingsError as error:
+        yield Finding(CHECK, Level.ERROR, f"{error}.", "Turn direct_io off, or use another disk.")
     used_bytes = 0
     if (folder / FILE_NAME).exists():
         with open_upkeep(settings) as upkeep:

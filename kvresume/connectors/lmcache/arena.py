@@ -76,14 +76,14 @@ class Arena:
     def view(self, offset: int, size_bytes: int) -> Bytes:
         return self._bytes[offset : offset + size_bytes]
 
-    def for_adapter(self, offset: int, size_bytes: int) -> Any:
+    def for_adapter(self, offset: int, size_bytes: int, *, is_padded: bool) -> Any:
         """LMCache's ``MemoryObj`` for a range. It has no allocator, so it never frees it."""
         shape = torch.Size([size_bytes])
         metadata = MemoryObjMetadata(
             shape,
             torch.uint8,
             address=offset,
-            phy_size=aligned(size_bytes),
+            phy_size=aligned(size_bytes) if is_padded else size_bytes,
             ref_count=1,
             fmt=MemoryFormat.KV_2LTD,
             shapes=[shape],
