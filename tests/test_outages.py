@@ -75,7 +75,8 @@ def test_call_that_fails_after_shutdown_is_no_outage(start, redis, log, monkeypa
     monkeypatch.setattr(rank, "CLOSE_SECONDS", 0)
     engine = start({"store": redis.url})
     assert resumes(engine, 0)
-    keeper = engine.transfers()._caretaker
+    transfers = engine.transfers()
+    keeper = transfers._caretaker
     gate = Gate(keeper._store, "probe_reads")
     keeper.thread.submit(keeper._check)
     eventually(lambda: gate.blocked_thread)
@@ -84,6 +85,8 @@ def test_call_that_fails_after_shutdown_is_no_outage(start, redis, log, monkeypa
     gate.open()
     eventually(lambda: keeper._store.health.reads.cause)
     assert log.warnings() == []
+    monkeypatch.setattr(rank, "CLOSE_SECONDS", 30)
+    transfers.close()  # the adapters, which a stuck call had kept open
 
 
 def test_hang(start, redis, log, monkeypatch):

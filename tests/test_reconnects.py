@@ -1,9 +1,8 @@
 """Every probe of a failing store makes a new adapter, so an adapter must leave nothing behind."""
 
 import gc
-import os
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -28,8 +27,11 @@ def connect(server, password="right"):
 
 
 def count_eventfds():
-    with os.scandir("/proc/self/fd") as files:
-        return sum(Path(file.path).resolve().name == "anon_inode:[eventfd]" for file in files)
+    total = 0
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):  # closed meanwhile
+            total += link.readlink().name == "anon_inode:[eventfd]"
+    return total
 
 
 def count_clients():
