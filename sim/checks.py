@@ -198,18 +198,22 @@ class Checks:
             if restore.state is State.WAITING
             and restore.wait.cause is Cause.GPU_CAPACITY
             and ledger._measure(request_id, restore.selected_tokens).granted
-            and not self._may_be_making_way(restore)
+            and not self._is_making_way(restore, ledger)
         ]
 
-    def _may_be_making_way(self, restore):
-        """One ahead of it has waited for long enough, and a request behind that one has blocks."""
-        now, side = self._engine.clock.now, self._side
+    def _is_making_way(self, restore, ledger):
+        """With those that passed an earlier waiter, it would leave that one too little room."""
+        now, side, front = self._engine.clock.now, self._side, restore.makes_way_for
+        if now - side.line._since.get(front, now) < self._make_way_after:
+            return False
         with_blocks = [r.request_id for r in self._scheduler.running] + [*side.restores._holding]
-        holders = [own for i, (own, _) in side.line.passers._taken.items() if i in with_blocks]
-        return any(
-            now - since >= self._make_way_after and rank(other) < min(rank(restore), max(holders))
-            for other, since in (side.line._since.items() if holders else ())
+        passers = [one for i, one in side.line.passers._taken.items() if i in with_blocks]
+        own, needed = (
+            ledger._measure(one.request_id, one.selected_tokens).needed_blocks
+            for one in (restore, front)
         )
+        taken = sum(blocks for place, blocks in passers if place > rank(front))
+        return rank(front) < rank(restore) and own + taken + needed > ledger._pool_blocks
 
     def _check_room_is_used(self, step):
         scheduler, restores = self._scheduler, self._side.restores._restores.values()

@@ -36,7 +36,7 @@ def kept_out_by_passers(engine, **options):
 
 
 @pytest.mark.parametrize("restored", [False, True])
-def test_passers_stop_when_they_alone_keep_the_waiter_out(start, restored):
+def test_passers_stop_when_they_would_keep_the_waiter_out(start, restored):
     engine = start(**POOL)
     large = kept_out_by_passers(engine, restored=restored)
     engine.step(seconds=5)
@@ -61,25 +61,34 @@ def test_nobody_makes_way_before_it_is_time(start, settings, seconds):
     assert started(add(engine, 3, seed=4))
 
 
-def test_room_is_used_while_the_waiter_would_not_fit_anyway(start):
-    engine = start(**POOL)
-    _, make_room = passed_waiter(engine)
-    engine.step(seconds=50)
-    assert started(add(engine, 9, seed=3))
-    make_room()
-
-
 def test_passers_may_take_what_the_waiter_leaves_of_the_pool(start):
     """It leaves 12 blocks, and they have 8."""
     engine = start(**POOL)
     _, make_room = passed_waiter(engine)
-    make_room()
-    make_room = engine.hog(6)
     engine.step(seconds=5)
     later = [engine.add(tokens(n * BLOCK - 30, seed=n), reply=30) for n in (5, 4, 3)]
     engine.step(2)
     assert [started(request) for request in later] == [False, True, False]
     make_room()
+
+
+def test_room_is_kept_while_an_ended_passers_save_pins_its_blocks(start):
+    engine = start(**POOL)
+    make_room = engine.hog(14)
+    large, passer = add(engine, 20, seed=1), add(engine, 14, seed=2)
+    make_room()
+    engine.step(seconds=5)
+    small = [add(engine, 3, seed) for seed in range(3, 9)]
+    plan, planned = engine.side.saves.planned, []
+    engine.side.saves.planned = planned.append
+    engine.run_until(passer.is_finished)
+    engine.step(2)
+    assert [started(one) for one in (large, *small)] == [False, *[True] * 4, False, False]
+    engine.side.saves.planned = plan
+    for event in planned:
+        plan(event)
+    engine.step(4)
+    assert started(large)
 
 
 def test_nobody_makes_way_for_a_waiter_that_would_share_little_of_the_pool(start):

@@ -72,6 +72,10 @@ def passers_are_never_forgotten(patch):
     patch.setattr(Passers, "remove", lambda *_: None)
 
 
+def passers_get_no_room(patch):
+    patch.setattr(Passers, "spare_blocks", lambda *_: 0)
+
+
 def room_goes_unnoticed(patch):
     patch.setattr(Gate, "_has_gained_room", lambda _: False)
 
@@ -109,6 +113,7 @@ BUGS = {
     forgotten_waiter: {"leak"},
     no_barrier: {"overdue waiter overtaken"},
     passers_are_never_forgotten: {"leak", "wasted room"},
+    passers_get_no_room: {"wasted room"},
     room_goes_unnoticed: {"wasted room", "deadlock"},
     pins_do_not_stall: {"preemption for a pin"},
     promises_are_not_kept: {"preemption for a prompt", "deadlock"},

@@ -85,6 +85,7 @@ class Line:
         """A request with nothing to restore comes without its ``capacity``."""
         if self.admission is None:
             return True
+        restore.makes_way_for, restore.passing_blocks = None, 0
         claimed_blocks, front, fits = self._pass.claimed_blocks, self._pass.front, True
         if capacity is None:
             fits = self.admission.can_admit_external_boundary_request(restore.request_id)
@@ -151,6 +152,7 @@ class Line:
 
     def leave(self, restore: Restore) -> None:
         self._since.pop(restore, None)
+        restore.makes_way_for = None
         self._waits.forget(restore)
         self.unsettle()
 
@@ -160,9 +162,9 @@ class Line:
             self.unsettle()
         for restore, wait in self._waits.due(now, itertools.islice(self._since, MAX_REMINDED)):
             if self.enforces and wait.cause is Cause.GPU_CAPACITY:
-                capacity, behind = self.measure(restore), self._goes_first(restore, now)
-                if behind or not (capacity and capacity.granted):  # else it is making way
-                    wait.detail = _shortage(capacity, behind)
+                front = restore.makes_way_for if restore.makes_way_for in self._since else None
+                behind = self._goes_first(restore, now) or front
+                wait.detail = _shortage(self.measure(restore), behind)
             self._waits.log(restore, wait, now)
 
     def unsettle(self) -> None:
@@ -174,6 +176,7 @@ class Line:
         """Whether every queued request was passed over, and would be again."""
         if self._settled:
             self._pass.short_of_blocks = self._settled.short_of_blocks
+            self._pass.front = self._settled.front
         return self._settled is not None
 
     def end_pass(self, num_queued: int, *, is_idle: bool) -> bool:
@@ -210,7 +213,7 @@ class Line:
 
     def _makes_way(self, restore: Restore, capacity: Capacity | None, now: float) -> bool:
         """It fits, and may have to leave the room to the first waiter."""
-        front, restore.passing_blocks = self._pass.front, 0
+        front = self._pass.front
         if not (self.enforces and front and capacity) or rank(restore) <= rank(front):
             return False
         spare_blocks = None if _goes_if_it_fits(restore) else self._spare_blocks(front, now)
@@ -218,6 +221,7 @@ class Line:
             restore.passing_blocks = capacity.needed_blocks
             return False
         restore.count(Mechanism.MAKE_WAY, self._counters)
+        restore.makes_way_for = front
         self.refuse(restore, capacity, now, front)
         return True
 
@@ -227,9 +231,9 @@ class Line:
             state.front_was_measured = True
             is_due = now - self._since.get(front, now) >= self._make_way_seconds
             # Room that is kept for a waiter which would then be held back is just lost.
-            is_kept = is_due and self.passers and not self._is_too_cold(front, now)
+            is_kept = is_due and not self._is_too_cold(front, now)
             if is_kept and (capacity := self.measure(front)):
-                state.spare_blocks = self.passers.spare_blocks(front, capacity)
+                state.spare_blocks = self.passers.spare_blocks(front, capacity.needed_blocks)
         return state.spare_blocks
 
     def _found_no_room(self, restore: Restore) -> None:

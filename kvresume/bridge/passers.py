@@ -4,7 +4,6 @@ Without a limit, small requests take each block as it comes free. The large ones
 at a time, in a pool that small ones could have shared with them.
 """
 
-from kvresume.bridge.admission import Capacity
 from kvresume.bridge.states import Restore
 
 Rank = tuple[int, int]
@@ -13,12 +12,12 @@ MAX_POOL_SHARE = 3 / 4
 
 
 def rank(restore: Restore) -> Rank:
-    """Lower goes first."""
-    return restore.conversation.priority, restore.holder
+    """Lower goes first. The engine puts a preempted request back ahead of the others."""
+    return restore.conversation.priority, -1 if restore.resumed else restore.holder
 
 
 class Passers:
-    """The requests that got blocks ahead of their turn, and still have them."""
+    """The requests that got blocks ahead of their turn, and haven't ended or been preempted."""
 
     def __init__(self, pool_blocks: int) -> None:
         self._pool_blocks = pool_blocks
@@ -33,12 +32,10 @@ class Passers:
     def remove(self, request_id: str) -> None:
         self._taken.pop(request_id, None)
 
-    def spare_blocks(self, waiter: Restore, capacity: Capacity) -> int | None:
-        """What more passers may take, if passers are all that keeps the waiter out."""
-        if capacity.needed_blocks > MAX_POOL_SHARE * self._pool_blocks:
+    def spare_blocks(self, waiter: Restore, needed_blocks: int) -> int | None:
+        """What more passers may take, and still leave it room once those ahead of it have ended."""
+        if needed_blocks > MAX_POOL_SHARE * self._pool_blocks:
             return None
         own = rank(waiter)
         taken_blocks = sum(blocks for other, blocks in self._taken.values() if other > own)
-        if not 0 < capacity.needed_blocks - capacity.free_blocks <= taken_blocks:
-            return None
-        return self._pool_blocks - capacity.needed_blocks - taken_blocks
+        return self._pool_blocks - needed_blocks - taken_blocks

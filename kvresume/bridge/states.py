@@ -106,6 +106,7 @@ class Restore:
     had_blocks: bool = False
     """Its load failed. The engine may go on counting that load against a limit until it runs."""
 
+    makes_way_for: "Restore | None" = None
     passing_blocks: int = 0
     """What it needed when it was last let through, if that was past a waiter."""
 
