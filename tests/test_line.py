@@ -126,6 +126,20 @@ class TestBackfill:
         engine.step()
         assert started(request)
 
+    def test_room_is_noticed_when_replies_took_as_many_blocks_as_a_pin_frees(self, start):
+        """The reply has or is promised 5 of the 16 blocks, and an ended request's save pins one."""
+        engine = start()
+        engine.add(tokens(BLOCK), reply=64)
+        engine.step(4)
+        gate = engine.gate(engine.transfers().saver._lane, "save")
+        engine.run_until(engine.add(tokens(BLOCK - 1, seed=1), reply=2).is_finished)
+        request = engine.add(tokens(11 * BLOCK - 4, seed=2))
+        engine.step(36)
+        assert not started(request)
+        gate.open()
+        engine.step(18)
+        assert started(request)
+
     def test_request_being_confirmed_keeps_only_its_own_room(self, start):
         engine = start()
         request, make_room = waiter(engine)

@@ -15,7 +15,11 @@ from kvresume.connectors.vllm import compat
 from kvresume.connectors.vllm.ledger import Ledger
 
 RECOUNT_PASSES = 16
-"""A promise can shrink with no event and no block freed, as a reply in a window nears its end."""
+"""Room can appear while the pool's free count doesn't rise.
+
+A promise shrinks as a reply in a window nears its end. And replies can take as many of their
+promised blocks as come free, when a pin ends or the steps in flight for an ended request do.
+"""
 MAX_IDLE_PASSES = 64
 """Nothing may run for a while, as steps in flight end or vLLM paces prompts."""
 
@@ -51,7 +55,7 @@ class Gate:
         self._take_news = take_news
         self._failed = failed
         self._verdict: tuple[Any, Verdict] | None = None
-        self._stopped_passes = 0
+        self._stopped_passes = self._recount_until = 0
         self._pool_free_blocks = self._ledger_free_blocks = 0
         """As of when the queue was last gone through."""
         self._idle_passes = 0
@@ -79,6 +83,10 @@ class Gate:
         stalls = self._prompt_is_short and self._idle_passes < MAX_IDLE_PASSES
         self._counters.decisions[Mechanism.STALL] += stalls
         return stalls
+
+    def keep_recounting(self) -> None:
+        """Blocks have come free, or are about to."""
+        self._recount_until = self._stopped_passes + 2 * RECOUNT_PASSES
 
     def end_pass(self, step: Any) -> None:
         if self._ledger.prefilling:  # waiters may share its new blocks
@@ -117,6 +125,7 @@ class Gate:
         self._restores.withdraw_offer(now)
         if not self._is_walking:  # a save may end later in the pass, after others were refused
             self._is_walking, self._ledger.hit_was_in_the_way = True, False
+            self.keep_recounting()
             self._pool_free_blocks = self._pool.get_num_free_blocks()
             self._ledger_free_blocks = self._ledger.free_blocks()
         may_fit = self._ledger.may_fit(request)
@@ -125,7 +134,9 @@ class Gate:
 
     def _has_gained_room(self) -> bool:
         self._stopped_passes += 1
-        recount = self._ledger.recycles and not self._stopped_passes % RECOUNT_PASSES
+        recount = not self._stopped_passes % RECOUNT_PASSES and (
+            self._ledger.recycles or self._stopped_passes <= self._recount_until
+        )
         gained: bool = self._pool.get_num_free_blocks() > self._pool_free_blocks or (
             recount
             and (

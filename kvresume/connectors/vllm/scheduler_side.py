@@ -415,6 +415,8 @@ class SchedulerSide:
                         self.pins.unpin_first(save_id, group, num_blocks)
                     case Unpin(save_id):
                         self.pins.unpin(save_id)
+            if self._gate:
+                self._gate.keep_recounting()
         for line in outbox.log:
             self._log.log(line.level, line.kind, line.text, self._clock())
         outbox.log.clear()
