@@ -64,7 +64,7 @@ class Lookups:
         self._look_up_after_saves(restore, now)
 
     def follow_saves(self, now: float) -> None:
-        for restore in list(self._behind_saves):
+        for restore in list(self._behind_saves) if self._behind_saves else ():
             self._look_up_after_saves(restore, now)
 
     def tick(self, now: float) -> None:

@@ -224,7 +224,8 @@ class Restores:
         capacity = line.measure(head) if head and line.enforces else None
         # The engine ends its pass at a request that doesn't fit, and polls none behind it.
         blocked = head is not None and not (capacity and capacity.granted)
-        self.withdraw_offer(now)
+        if self._offer:
+            self.withdraw_offer(now)
         if head and blocked:
             self._note_blocked_by(head, now)
         for restore in self._holding.values():

@@ -206,6 +206,8 @@ class Saves:
     def end_step(self, now: float) -> None:
         self._stepping_seconds += min(now - self._stepped_at, MAX_STEP_SECONDS)
         self._stepped_at = now
+        if not self._saves:
+            return
         for save in list(self._saves.values()):
             if not self._is_late(save, DIRECTORY_PATIENCE_SECONDS):
                 break  # the rest are younger

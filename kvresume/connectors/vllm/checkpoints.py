@@ -69,6 +69,8 @@ class Checkpoints:
 
     def scheduled(self, step: Any) -> None:
         """Call for each step before it runs: it is the last in which these blocks are all held."""
+        if not self._prefilling:
+            return
         for request_id, get_tables in list(self._prefilling.items()):
             if not (step_tokens := step.num_scheduled_tokens.get(request_id)):
                 continue

@@ -40,6 +40,7 @@ class Gate:
         counters: Counters,
         *,
         clock: Callable[[], float],
+        has_no_news: Callable[[], bool],
         take_news: Callable[[], None],
         failed: Callable[[Exception], None],
     ) -> None:
@@ -52,7 +53,7 @@ class Gate:
         self._queued, self._prefilling = restores.request_ids, ledger.prefilling.keys()
         self._counters = counters
         self._clock = clock
-        self._take_news = take_news
+        self._has_no_news, self._take_news = has_no_news, take_news
         self._failed = failed
         self._verdict: tuple[Any, Verdict] | None = None
         self._stopped_passes = self._recount_until = 0
@@ -117,7 +118,8 @@ class Gate:
         line = self._restores.line
         if request.request_id not in self._queued:
             return None
-        self._take_news()  # what came during the step may free blocks, or end a wait
+        if not self._has_no_news():  # what came during the step may free blocks, or end a wait
+            self._take_news()
         if self._is_shut or (line.repeats_last_pass() and not self._has_gained_room()):
             # With "no hit", vLLM would want the media that a hit covers before it asks for blocks.
             return Verdict.SKIP if request.has_encoder_inputs else Verdict.STOP

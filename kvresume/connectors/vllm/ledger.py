@@ -110,6 +110,8 @@ class Ledger:
 
     def end_pass(self, scheduled_tokens: Mapping[str, int]) -> None:
         self._promised_blocks = self._prefill_blocks = self._not_yet_ahead = self._last_hit = None
+        if not self.prefilling:
+            return
         for request_id, holder in list(self.prefilling.items()):
             end = holder.request.num_computed_tokens + scheduled_tokens.get(request_id, 0)
             if end >= holder.prompt_tokens:

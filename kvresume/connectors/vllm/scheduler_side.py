@@ -132,6 +132,7 @@ class SchedulerSide:
                 self.restores,
                 counters,
                 clock=clock,
+                has_no_news=storage.inbox.empty,
                 take_news=self._take_news,
                 failed=failed,
             )
@@ -218,7 +219,8 @@ class SchedulerSide:
                 self.new_request(tracked.request)
         if self._gate:
             self._gate.end_pass(step)
-        self._receive()
+        if not self.storage.inbox.empty():
+            self._receive()
         self.saves.end_step(now)
         self.restores.tick(now)
         if self.ledger is not None:
@@ -382,9 +384,8 @@ class SchedulerSide:
         self._flush()
 
     def _take_news(self) -> None:
-        if not self.storage.inbox.empty():
-            self._receive()
-            self._flush()
+        self._receive()
+        self._flush()
 
     def _receive(self) -> None:
         inbox = self.storage.inbox
@@ -417,6 +418,7 @@ class SchedulerSide:
                         self.pins.unpin(save_id)
             if self._gate:
                 self._gate.keep_recounting()
-        for line in outbox.log:
-            self._log.log(line.level, line.kind, line.text, self._clock())
-        outbox.log.clear()
+        if outbox.log:
+            for line in outbox.log:
+                self._log.log(line.level, line.kind, line.text, self._clock())
+            outbox.log.clear()
