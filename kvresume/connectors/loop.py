@@ -2,8 +2,11 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
+
+from kvresume.connectors.thread import JobThread
 
 T = TypeVar("T")
 
@@ -15,12 +18,26 @@ class SideLoop:
             target=self.loop.run_forever, name="kvresume-loop", daemon=True
         )
         self._thread.start()
+        self._courier = JobThread("courier")
+
+    def post(self, call: Callable[[], None]) -> None:
+        """Have the loop make the call, in order. The caller keeps the GIL.
+
+        Waking a loop is a write to a socket, at which the scheduler would hand the GIL to all the
+        threads that want it, while the workers wait for their step. So another thread does that.
+        """
+        self._courier.submit(partial(self._hand_over, call))
 
     def run(self, coroutine: Coroutine[Any, Any, T], timeout_seconds: float) -> T:
-        """Blocks, so it is for start-up and shutdown only."""
+        """After all that was posted. It blocks, so it is for start-up and shutdown only."""
+        self._courier.wait_until_idle(timeout_seconds)
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(timeout_seconds)
 
     def close(self) -> None:
-        self.loop.call_soon_threadsafe(self.loop.stop)
+        self.post(self.loop.stop)
+        self._courier.close(None)
         self._thread.join()
         self.loop.close()
+
+    def _hand_over(self, call: Callable[[], None]) -> None:
+        self.loop.call_soon_threadsafe(call)

@@ -1,9 +1,11 @@
 """A thread that runs calls in order."""
 
+import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from functools import partial
 
 from kvresume.connectors.log import logger
 
@@ -30,6 +32,10 @@ class JobThread:
     def idle(self) -> bool:
         return self._jobs.unfinished_tasks == 0
 
+    def bind(self, cores: Collection[int]) -> None:
+        """The threads that it starts inherit that."""
+        self.submit(partial(os.sched_setaffinity, 0, cores))
+
     def submit(self, job: Callable[[], None]) -> None:
         self._jobs.put(job)
 
@@ -52,7 +58,7 @@ class JobThread:
         with self._jobs.all_tasks_done:
             self._jobs.all_tasks_done.wait_for(lambda: self.idle, timeout_seconds)
 
-    def close(self, timeout_seconds: float) -> bool:
+    def close(self, timeout_seconds: float | None) -> bool:
         """Finish the queued calls. Returns False if time ran out."""
         self._jobs.put(None)
         self._thread.join(timeout_seconds)

@@ -16,6 +16,9 @@ class ManualLoop:
     def idle(self) -> bool:
         return not self.loop._ready
 
+    def post(self, call: Callable[[], None]) -> None:
+        self.loop.call_soon(call)
+
     def run(self, coroutine: Coroutine[Any, Any, Any], timeout_seconds: float) -> None:
         coroutine.close()  # only shutdown comes here, and the simulation has its own
 

@@ -35,6 +35,7 @@ from kvresume.bridge.messages import (
 from kvresume.connectors.directory.calls import Calls
 from kvresume.connectors.directory.directory import Directory, Overlap, Plan
 from kvresume.connectors.log import logger
+from kvresume.connectors.loop import SideLoop
 from kvresume.connectors.thread import JobThread
 
 WARNING_SECONDS = 30.0
@@ -61,7 +62,7 @@ class DirectoryService:
         self,
         directory: Directory,
         prefixes_of: Callable[[Prompt], Prefixes | None],
-        loop: asyncio.AbstractEventLoop,
+        side_loop: SideLoop,
         thread: JobThread,
         reply: Callable[[DirectoryEvent], None],
         cached_layout: Layout | None,
@@ -74,11 +75,11 @@ class DirectoryService:
         self._cached_layout = cached_layout
         self._directory = directory
         self._prefixes_of = prefixes_of
-        self._loop = loop
+        self._loop, self._post = side_loop.loop, side_loop.post
         self._reply = reply
         self.thread = thread
         self._watcher = watcher
-        self.calls = Calls(directory, loop, thread, self._keep_up)
+        self.calls = Calls(directory, self._loop, thread, self._keep_up)
         self._tasks: set[asyncio.Task[None]] = set()
         self._questions: dict[int, asyncio.Task[None]] = {}  # by holder
         self._leased: set[int] = set()
@@ -89,7 +90,7 @@ class DirectoryService:
 
     def send(self, commands: Sequence[DirectoryCommand]) -> None:
         """May be called from any thread. It doesn't block."""
-        self._loop.call_soon_threadsafe(self._start, commands)
+        self._post(partial(self._start, commands))
 
     async def close(self, timeout_seconds: float) -> None:
         """If a call is stuck, the directory is left open."""

@@ -268,6 +268,5 @@ class ObjectStore:
         return [self._place.key(item.id) for item in items]
 
     def _memories(self, items: Sequence[HostObject]) -> list[Any]:
-        # With direct I/O the file adapter would write the padding, and want it when it reads.
-        wrap = partial(self._host.arena.for_adapter, is_padded=not isinstance(self._place, Folder))
+        wrap = partial(self._host.arena.for_adapter, is_padded=self._place.pads_objects)
         return [wrap(item.offset, len(item.data)) for item in items]

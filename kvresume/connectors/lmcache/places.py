@@ -3,6 +3,7 @@
 import errno
 import importlib
 import logging
+import os
 import re
 import shutil
 import sys
@@ -30,6 +31,7 @@ from kvresume.settings import Settings, SettingsError, secrets_in
 
 CANARY_ID = b"canary"
 """An object that stays in a remote place. Adapters report errors as misses, and it tells which."""
+FILE_THREADS = 4
 _ADAPTERS = "lmcache.v1.distributed.l2_adapters"
 _UNFINISHED = "unfinished"
 
@@ -61,6 +63,9 @@ def _note_unraisable(report: Any, usual: Callable[[Any], object] = sys.unraisabl
 
 
 class Place(ABC):
+    pads_objects = True
+    """Its adapter is told of the padding that aligns an object in host memory."""
+
     def __init__(self, name: str, secrets: Iterable[str | None] = ()) -> None:
         self._name = name
         self._secrets = [secret for secret in secrets if secret]
@@ -82,6 +87,9 @@ class Place(ABC):
         except Exception as error:
             _close_half_built(error)
             raise
+
+    def for_saves(self) -> "Place":
+        return self
 
     def take_complaint(self) -> str:
         complaint, _complaints.last = _complaints.last, ""
@@ -108,10 +116,19 @@ class Place(ABC):
 
 
 class Folder(Place):
-    def __init__(self, path: Path, *, direct_io: bool = False) -> None:
+    pads_objects = False  # with direct I/O it would write the padding, and want it when it reads
+
+    def __init__(self, path: Path, *, direct_io: bool = False, threads: int = FILE_THREADS) -> None:
         super().__init__(DEFAULT_NAME)
         self._path = path
         self._direct_io = direct_io
+        self._threads = threads
+
+    def for_saves(self) -> Place:
+        """A write to the page cache keeps a core busy, and some must be left to the engine."""
+        if self._direct_io:
+            return self
+        return Folder(self._path, threads=min(-(-len(os.sched_getaffinity(0)) // 2), FILE_THREADS))
 
     def object_ids(self) -> Iterator[bytes]:
         for file in self._path.glob(f"{self._name}@*.data"):
@@ -153,6 +170,7 @@ class Folder(Place):
             "type": "fs_native",
             "base_path": str(self._path),
             "relative_tmp_dir": f"{_UNFINISHED}/{writer}",
+            "num_workers": self._threads,
             "num_read_workers": 0,
             "use_odirect": self._direct_io,
         }

@@ -27,6 +27,7 @@ from kvresume.connectors.log import logger
 from kvresume.connectors.pages import GroupCache, device_of, mark_compute_stream
 from kvresume.connectors.transfers.budget import HostBudget
 from kvresume.connectors.transfers.caretaker import Caretaker
+from kvresume.connectors.transfers.cores import spare_cores
 from kvresume.connectors.transfers.loader import Loader
 from kvresume.connectors.transfers.prefetcher import Prefetcher
 from kvresume.connectors.transfers.saver import Saver
@@ -74,6 +75,9 @@ class RankTransfers:
             self.saver.writer,
             self.prefetcher.thread,
         )
+        if self._device.type == "cpu" and (cores := spare_cores()):
+            for thread in self.threads:
+                thread.bind(cores)
 
     def start(self, jobs: Sequence[WorkerJob]) -> None:
         """Call on the engine's thread before the forward pass, which the copies then overlap.
@@ -140,11 +144,14 @@ class RankTransfers:
 
     def _use_store(self, owner: str) -> None:
         assert self._place
-        store = partial(ObjectStore, self._place, f"{owner}.{self._rank}", self.host, self.health)
-        self.loader.store, self.saver.store = store(), store()
-        self.prefetcher.store = store() if self._keep_copies else None
+        place = self._place
+        store = partial(
+            ObjectStore, writer=f"{owner}.{self._rank}", host=self.host, health=self.health
+        )
+        self.loader.store, self.saver.store = store(place), store(place.for_saves())
+        self.prefetcher.store = store(place) if self._keep_copies else None
         address = self._address if self._rank == 0 else None
         readers = [one for one in (self.loader.store, self.prefetcher.store) if one]
         self._caretaker = Caretaker(
-            store(), readers, self.saver.store, self._budget.largest_object_bytes, address
+            store(place), readers, self.saver.store, self._budget.largest_object_bytes, address
         )

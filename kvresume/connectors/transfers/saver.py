@@ -32,8 +32,15 @@ class _Slot:
 
 @dataclass(frozen=True)
 class _Packed:
+    group: int
     item: HostObject
     pages: Sequence[Bytes]
+
+    def checksummed(self) -> list[Page]:
+        return [
+            Page(self.item.id, len(self.item.data), index * len(page), len(page), checksum(page))
+            for index, page in enumerate(self.pages)
+        ]
 
 
 @dataclass
@@ -41,6 +48,8 @@ class _Progress:
     job: Store
     pages: list[list[Page]]
     object_ids: list[bytes] = field(default_factory=list)
+    filled: list[_Packed] = field(default_factory=list)
+    """Those that the writer has yet to get."""
     written_ids: list[bytes] = field(default_factory=list)
     """Those that the store may have."""
     failed: bool = False
@@ -124,6 +133,7 @@ class Saver:
             raise
         finally:
             self._report(Copied(save.job.save_id, self._rank))
+            self._hand_over(save)
             self.writer.submit(partial(self._finish, save))
 
     def _copy_blocks(self, save: _Progress, group: int, block_ids: list[int], after: Mark) -> None:
@@ -133,7 +143,7 @@ class Saver:
             objects = list(self._allocate(save, group, len(block_ids) - done))
             pages = [torch.from_numpy(page) for packed in objects for page in packed.pages]
             batch = Batch(cache, block_ids[done : done + len(pages)], pages)
-            self._fill(save, group, objects, partial(self._lane.save, batch, after))
+            self._fill(save, objects, partial(self._lane.save, batch, after))
             done += len(pages)
             self._report(PartlyCopied(save.job.save_id, self._rank, group, done))
 
@@ -145,7 +155,7 @@ class Saver:
         for group in slot.holds.block_ids.keys() & self._caches:
             for packed in self._allocate(save, group, 1):
                 copy = partial(np.copyto, packed.pages[0], slot.pages[group])
-                self._fill(save, group, [packed], copy)
+                self._fill(save, [packed], copy)
 
     def _allocate(self, save: _Progress, group: int, num_pages: int) -> Iterator[_Packed]:
         """Objects for up to one batch of pages. If there is room for none, the save fails."""
@@ -159,8 +169,11 @@ class Saver:
             if batch_bytes + size_bytes > self._budget.batch_bytes:
                 return
             identifier = object_id(save.job.manifest_id, writer, len(save.object_ids))
+            item = self._allocate_one(identifier, size_bytes, 0)
             # Waiting while holding other objects could deadlock with the loader.
-            item = self._allocate_one(identifier, size_bytes, 0 if batch_bytes else TASK_SECONDS)
+            if item is None and not batch_bytes:
+                self._hand_over(save)
+                item = self._allocate_one(identifier, size_bytes, TASK_SECONDS)
             if item is None:
                 save.failed |= batch_bytes == 0
                 return
@@ -169,7 +182,7 @@ class Saver:
                 shelves.add(save.job.conversation, identifier, size_bytes)
             batch_bytes += size_bytes
             num_pages -= object_pages
-            yield _Packed(item, list(item.data[:used_bytes].reshape(-1, page_bytes)))
+            yield _Packed(group, item, list(item.data[:used_bytes].reshape(-1, page_bytes)))
 
     def _allocate_one(
         self, identifier: bytes, size_bytes: int, wait_seconds: float
@@ -186,31 +199,32 @@ class Saver:
                 self._unwritten_bytes += size_bytes
         return item
 
-    def _fill(
-        self, save: _Progress, group: int, objects: list[_Packed], copy: Callable[[], object]
-    ) -> None:
-        try:
-            if objects:
-                copy()
-        finally:
-            self.writer.submit(partial(self._write, save, group, objects))
+    def _fill(self, save: _Progress, objects: list[_Packed], copy: Callable[[], object]) -> None:
+        """A turn's few pages go to the store together, as each call takes the GIL from a step."""
+        save.filled += objects
+        if objects:
+            copy()
+        if 2 * sum(len(packed.item.data) for packed in save.filled) >= self._budget.batch_bytes:
+            self._hand_over(save)
+
+    def _hand_over(self, save: _Progress) -> None:
+        objects, save.filled = save.filled, []
+        if objects:
+            self.writer.submit(partial(self._write, save, objects))
 
     def _writer_of(self, save: _Progress, group: int) -> int:
         return save.job.writers[self._rank][group] if save.job.writers else self._rank
 
-    def _write(self, save: _Progress, group: int, objects: list[_Packed]) -> None:
-        page_bytes, items = self._caches[group].page_bytes, [packed.item for packed in objects]
+    def _write(self, save: _Progress, objects: list[_Packed]) -> None:
+        items = [packed.item for packed in objects]
         try:
-            save.pages[group] += [
-                Page(o.item.id, len(o.item.data), index * page_bytes, page_bytes, checksum(page))
-                for o in objects
-                for index, page in enumerate(o.pages)
-            ]
-            if self.store and items and not save.failed:
-                if self._writer_of(save, group) == self._rank:
+            for packed in objects:
+                save.pages[packed.group] += packed.checksummed()
+            if self.store and not save.failed:
+                if own := [o.item for o in objects if self._writer_of(save, o.group) == self._rank]:
                     self._reader.wait_until_idle(WRITE_PATIENCE_SECONDS)
-                    save.written_ids += [item.id for item in items]
-                    self.store.write(items)
+                    save.written_ids += [item.id for item in own]
+                    self.store.write(own)
                 for item in items:  # no restore asks for it until its writer has succeeded
                     item.in_store = True
         except OSError:

@@ -55,7 +55,7 @@ class Storage:
         self.service = DirectoryService(
             store.directory,
             self.namespace.prefixes_of,
-            side_loop.loop,
+            side_loop,
             thread,
             self.inbox.put,
             engine.layout if self.keeps_copies else None,
