@@ -1,5 +1,7 @@
 """Waiting for admission, on vLLM's real scheduler with an injected clock."""
 
+from functools import partial
+
 import pytest
 from vllm.v1.request import RequestStatus
 
@@ -190,6 +192,44 @@ class TestRevalidation:
         engine.drain()
         assert not any(isinstance(job, Load) for job in engine.jobs)
         assert engine.status["recomputed"]["checkpoint_gone"] == STORED
+
+    @staticmethod
+    def behind_an_ended_request(engine, *, is_dropped=False):
+        prompt = engine.stored_turn(tokens(100))
+        running = engine.add(tokens(11 * BLOCK, seed=1), reply=8)
+        engine.step(2)
+        request = engine.add(prompt)
+        engine.step(2)
+        assert state(engine, request) is State.WAITING
+        if is_dropped:
+            engine.ask(partial(engine.directory.drop, selected(engine, request).chain[0].id))
+        engine.run_until(running.is_finished)
+        return request
+
+    def test_waiter_is_confirmed_while_an_ended_requests_save_is_planned(self, start):
+        engine = start()
+        request = self.behind_an_ended_request(engine)
+        engine.step()
+        assert state(engine, request) in (State.COPYING, State.READY)
+        assert engine.status["revalidations"] == 1
+
+    def test_early_confirmation_finds_a_loss(self, start):
+        engine = start()
+        self.behind_an_ended_request(engine, is_dropped=True)
+        engine.drain()
+        assert not any(isinstance(job, Load) for job in engine.jobs)
+        assert engine.status["recomputed"]["checkpoint_gone"] == STORED
+
+    def test_early_confirmation_does_not_last(self, start):
+        engine = start()
+        request, make_room = waiter(engine)
+        engine.turn(tokens(5, seed=1), reply=1)
+        assert engine.status["revalidations"] == 1
+        engine.step(seconds=0.3)
+        engine.ask(partial(engine.directory.drop, selected(engine, request).chain[0].id))
+        make_room()
+        engine.drain()
+        assert not any(isinstance(job, Load) for job in engine.jobs)
 
     def test_room_stays_with_the_waiter_while_it_is_confirmed(self, start):
         engine = start()

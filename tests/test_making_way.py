@@ -79,14 +79,12 @@ def test_room_is_kept_while_an_ended_passers_save_pins_its_blocks(start):
     make_room()
     engine.step(seconds=5)
     small = [add(engine, 3, seed) for seed in range(3, 9)]
-    plan, planned = engine.side.saves.planned, []
-    engine.side.saves.planned = planned.append
+    engine.run_until(lambda: not (engine.side.saves or engine.side.lookups._askers))
+    planning = engine.gate(engine.directory, "plan")
     engine.run_until(passer.is_finished)
     engine.step(2)
     assert [started(one) for one in (large, *small)] == [False, *[True] * 4, False, False]
-    engine.side.saves.planned = plan
-    for event in planned:
-        plan(event)
+    planning.open()
     engine.step(4)
     assert started(large)
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kvresume.bridge.accounting import Counters, Mechanism
@@ -17,14 +18,6 @@ MAX_REMINDED = 30
 """Only the oldest waiters are measured and logged again. The log would leave out any more."""
 
 
-@dataclass(frozen=True)
-class Patience:
-    make_way_seconds: float
-    """After that, passers must leave room for the first waiter."""
-    max_wait_seconds: float
-    """After that, nobody passes."""
-
-
 @dataclass(slots=True)
 class _Pass:
     """What the requests polled so far mean for those behind them."""
@@ -36,7 +29,6 @@ class _Pass:
     """For waiters that have room, and are being revalidated."""
     num_passed_over: int = 0
     """Since the last event that could change an answer."""
-    short_of_blocks: bool = False
     front: Restore | None = None
     """The first that didn't fit."""
     front_was_measured: bool = False
@@ -50,18 +42,20 @@ class Line:
     def __init__(
         self,
         admission: RestoreAdmission | None,
-        patience: Patience,
         passers: Passers,
         warm_set: WarmSet,
         waits: Waits,
         counters: Counters,
         *,
+        make_way_seconds: float,
+        max_wait_seconds: float,
         enforce: bool,
     ) -> None:
+        """After the first wait, passers must leave room. After the second, nobody passes."""
         self.admission = admission
         self.enforces = enforce and admission is not None
-        self._max_wait_seconds = patience.max_wait_seconds
-        self._make_way_seconds = patience.make_way_seconds
+        self._max_wait_seconds = max_wait_seconds
+        self._make_way_seconds = make_way_seconds
         self.passers = passers
         self._warm_set = warm_set
         self._has_holds = False
@@ -73,6 +67,9 @@ class Line:
 
     def __len__(self) -> int:
         return len(self._since)
+
+    def oldest(self, count: int) -> Iterator[Restore]:
+        return itertools.islice(self._since, count)
 
     def measure(self, restore: Restore, *, reserve: bool = False) -> Capacity | None:
         if self.admission is None:
@@ -136,7 +133,7 @@ class Line:
         self._served(restore)
 
     def got_blocks(self, restore: Restore) -> None:
-        if self.enforces and self._pass.short_of_blocks:
+        if self.enforces and self._pass.front:
             restore.count(Mechanism.BACKFILL, self._counters)
         if restore.passing_blocks:
             self.passers.add(restore, restore.passing_blocks)
@@ -160,7 +157,7 @@ class Line:
         if self._has_holds:  # time alone can end one
             self._has_holds = False
             self.unsettle()
-        for restore, wait in self._waits.due(now, itertools.islice(self._since, MAX_REMINDED)):
+        for restore, wait in self._waits.due(now, self.oldest(MAX_REMINDED)):
             if self.enforces and wait.cause is Cause.GPU_CAPACITY:
                 front = restore.makes_way_for if restore.makes_way_for in self._since else None
                 behind = self._goes_first(restore, now) or front
@@ -175,7 +172,6 @@ class Line:
     def repeats_last_pass(self) -> bool:
         """Whether every queued request was passed over, and would be again."""
         if self._settled:
-            self._pass.short_of_blocks = self._settled.short_of_blocks
             self._pass.front = self._settled.front
         return self._settled is not None
 
@@ -186,7 +182,7 @@ class Line:
         ended, self._pass = self._pass, _Pass()
         if self.enforces and 0 < num_queued == ended.num_passed_over:
             self._settled = ended
-        return ended.short_of_blocks
+        return ended.front is not None
 
     def _holds_back(self, restore: Restore, now: float) -> bool:
         """It fits, and may have to leave the room to conversations that are warm."""
@@ -237,7 +233,6 @@ class Line:
         return state.spare_blocks
 
     def _found_no_room(self, restore: Restore) -> None:
-        self._pass.short_of_blocks = True
         self._pass.front = self._pass.front or restore
 
     def _goes_first(self, restore: Restore, now: float) -> Restore | None:

@@ -22,6 +22,8 @@ from kvresume.bridge.states import Question, Restore, State
 
 MAX_ATTEMPTS = 4
 REVALIDATE_SECONDS = 2.0
+CONFIRMED_SECONDS = 0.25
+"""About a long step, which is how old any answer can be by the time that it is used."""
 MAX_CHECKS_PER_SECOND = 4
 """A long queue is checked more slowly. Its checkpoints are leased, and confirmed before use."""
 _NO_ANSWER = {Reason.LOOKUP_TIMEOUT, Reason.DIRECTORY_ERROR}
@@ -111,7 +113,9 @@ class Lookups:
         restore.confirmed = restore.has_room
         if isinstance(event, Revalidated):
             self._revalidations.restart(restore, now)
-            if not event.listed:
+            if event.listed:
+                restore.confirmed_until = now + CONFIRMED_SECONDS
+            else:
                 restore.count(Mechanism.REVALIDATION, self._counters)
                 self.fall_back(restore, Reason.CHECKPOINT_GONE, now)
             return

@@ -22,6 +22,8 @@ from kvresume.bridge.transcripts import Past
 from kvresume.bridge.waits import describe
 
 MAX_COPIES = 16
+MAX_CONFIRMED_AHEAD = 8
+"""How far down the line a waiter may be for that."""
 
 
 class Restores:
@@ -210,6 +212,15 @@ class Restores:
     def cancel(self, request_id: str) -> None:
         self._end(self._restores[request_id], State.CANCELLED)
 
+    def expect_room(self, now: float) -> None:
+        """A request has ended. The next waiter is confirmed while the save holds its blocks."""
+        for restore in self.line.oldest(MAX_CONFIRMED_AHEAD):
+            is_due = not (restore.has_room or restore.question) and now >= restore.confirmed_until
+            if restore.state is State.WAITING and is_due and restore.missing_tokens:
+                if restore.still_misses_tokens():
+                    self._lookups.revalidate(restore, now)
+                return
+
     def tick(self, now: float) -> None:
         """Run the timers. The engine doesn't poll at all while its run slots are full."""
         self._lookups.follow_saves(now)
@@ -289,7 +300,7 @@ class Restores:
             detail = f"{len(self._copies)} in flight, of at most {MAX_COPIES}"
             line.hold(restore, Cause.COPIES, detail, now)
             line.pass_over()
-        elif not (restore.confirmed or restore.lost_room):
+        elif not (restore.confirmed or restore.lost_room or now < restore.confirmed_until):
             restore.has_room = True
             line.claim(restore, capacity)
             self._lookups.revalidate(restore, now)

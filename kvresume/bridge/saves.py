@@ -266,7 +266,20 @@ class Saves:
         return held_from
 
     def _publish(self, save: Save, pages: list[list[list[Page]]], now: float) -> None:
-        """Where ranks share a writer, their checksums must show that they computed the same."""
+        tail_ids = self._reconcile(save, pages)
+        if tail_ids is None:
+            self._abandon(save, SaveOutcome.RANKS_DIFFER, now)
+            return
+        if tail_ids:
+            self._outbox.workers.append(DropCopies(list(tail_ids)))
+        save.publishing = True
+        self._outbox.directory.append(Publish(save.id, pages))
+
+    def _reconcile(self, save: Save, pages: list[list[list[Page]]]) -> set[bytes] | None:
+        """Where ranks share a writer, their checksums must show that they computed the same.
+
+        Returns the tails in which they took the writer's, or None if they differ.
+        """
         tail_ids = set()
         for rank, writers in enumerate(save.writers or ()):
             for group, writer in enumerate(writers):
@@ -277,14 +290,10 @@ class Saves:
                 if not only_tail:
                     self._writers = None  # from now on each stores its own
                 if not only_tail or len(own) == 1:  # with no whole page, nothing shows a likeness
-                    self._abandon(save, SaveOutcome.RANKS_DIFFER, now)
-                    return
+                    return None
                 pages[rank][group] = written
                 tail_ids.add(written[-1].object_id)
-        if tail_ids:
-            self._outbox.workers.append(DropCopies(list(tail_ids)))
-        save.publishing = True
-        self._outbox.directory.append(Publish(save.id, pages))
+        return tail_ids
 
     def _has_tail(self, save: Save, group: int) -> bool:
         """Past its last token a tail holds what its block held before, which can differ by rank."""

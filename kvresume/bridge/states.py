@@ -1,5 +1,6 @@
 """One request's way from arrival to admission."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -100,6 +101,8 @@ class Restore:
     """It was not refused room when it was last measured."""
     confirmed: bool = True
     """The directory has listed the checkpoint since then."""
+    confirmed_until: float = -math.inf
+    """If it finds room before this, its last revalidation serves as the confirmation."""
     lost_room: bool = False
     """It had room and lost it while it was being confirmed, which is not to happen twice."""
 

@@ -7,6 +7,7 @@ can then preempt that request in the same pass, and leave the block listed.
 from typing import Any
 
 from kvresume.bridge.layout import Layout
+from kvresume.connectors.vllm import compat
 
 
 def unlist_unwritten_on_preemption(manager: Any, layout: Layout) -> None:
@@ -14,7 +15,7 @@ def unlist_unwritten_on_preemption(manager: Any, layout: Layout) -> None:
 
     def unlist_and_free(request: Any) -> None:
         if request.status.name == "RUNNING":  # so it hasn't ended
-            tables = manager.get_blocks(request.request_id).get_block_ids()
+            tables = compat.block_ids(manager, request.request_id, None)
             for group, table in zip(layout.groups, tables, strict=True):
                 first = request.num_computed_tokens // group.block_tokens
                 manager.block_pool.evict_blocks(set(table[first:]))

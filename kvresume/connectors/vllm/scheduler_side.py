@@ -15,7 +15,7 @@ from kvresume.bridge.conversations import Conversations
 from kvresume.bridge.hints import parse_hints
 from kvresume.bridge.history import History
 from kvresume.bridge.keys import Prompt
-from kvresume.bridge.line import Line, Patience
+from kvresume.bridge.line import Line
 from kvresume.bridge.lookups import Lookups
 from kvresume.bridge.messages import (
     Copied,
@@ -94,7 +94,6 @@ class SchedulerSide:
         self.ledger: Ledger | None = None
         self.line = Line(
             self._choose_admission(),
-            Patience(settings.make_way_after, settings.max_wait),
             Passers(pool_blocks),
             WarmSet(
                 self.conversations,
@@ -104,6 +103,8 @@ class SchedulerSide:
             ),
             Waits(outbox, counters),
             counters,
+            make_way_seconds=settings.make_way_after,
+            max_wait_seconds=settings.max_wait,
             enforce=settings.admission == "on",
         )
         num_slots = min(rank.budget.num_slots for rank in engine.ranks)
@@ -259,6 +260,8 @@ class SchedulerSide:
         tracked = self._requests.pop(request_id)
         if request_id in self.restores:
             self.restores.cancel(request_id)
+        else:
+            self.restores.expect_room(self._clock())
         self.prefills.stop(request_id, self._clock())
         self.conversations.end(tracked.conversation, request.num_tokens, self._clock())
         self._records.finished(tracked, self._clock())
