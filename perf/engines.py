@@ -1,11 +1,12 @@
 """Agents on vLLM alone, with the stock LMCache connector and with kvresume.
 
-Engines run one at a time. The arms take turns, each on a fresh engine, and each round starts
-with another.
+Each round starts a fresh engine for each arm. They take turns, run by run, and only one runs at a
+time: the others are paused.
 """
 
 import argparse
 import asyncio
+import itertools
 import json
 import sys
 import tempfile
@@ -13,7 +14,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,8 @@ from kvresume.bench.driver import all_of, run_workload, take_turn
 from kvresume.bench.report import summarize
 from kvresume.client import connect
 from perf.figures import ratio, require, spread
-from perf.usage import profiled
+from perf.paused import paused
+from perf.usage import STEP_SECONDS_FILE, Server, profiled
 
 SMOL = Model(lambda folder, seed: demo.MODEL, "float32", 104, max_tokens=4352)
 
@@ -44,6 +46,7 @@ def stock(scratch, host_mib, adapter=None, flags=()):
         *("--http-host", "127.0.0.1", "--http-port", str(http_port)),
         *("--l1-size-gb", str(host_mib / 1024), "--no-l1-use-lazy", "--eviction-policy", "LRU"),
         *("--chunk-size", "128", "--supported-transfer-mode", "engine_driven"),
+        *("--worker-reap-timeout-seconds", "0"),  # its worker is silent while paused
         *("--shm-name", f"compare_{uuid.uuid4().hex}", *flags),
     ]
     if adapter:
@@ -119,6 +122,8 @@ class Case:
     """Each of kvresume's is compared with each of the others."""
     runs: int = 4
     """Of each workload on an engine, with new prompts. One of a few seconds varies by a quarter."""
+    has_worker_process: bool = True
+    """As vLLM has on a CPU. With one GPU the scheduler's thread runs the model itself."""
 
 
 CASES = {
@@ -131,6 +136,16 @@ CASES = {
             "kvresume": partial(kvresume, host_mib=1024),
             "kvresume, direct_io": partial(kvresume, host_mib=1024, direct_io=True),
         },
+    ),
+    "one-process": Case(
+        FULL,
+        [small_workload, nothing_to_reuse],
+        {
+            "vLLM alone": alone,
+            "stock": partial(stock, host_mib=1024),
+            "kvresume": partial(kvresume, host_mib=1024),
+        },
+        has_worker_process=False,
     ),
     "recurrent": Case(
         RECURRENT,
@@ -170,21 +185,37 @@ CASES = {
 }
 
 
-def measure(case, model, arm, round_index):
-    """Each figure's mean over the runs."""
-    figures = defaultdict(float)
-    with tempfile.TemporaryDirectory() as scratch, arm(Path(scratch)) as extra:
+@contextmanager
+def warmed_up(case, model, arm):
+    with tempfile.TemporaryDirectory() as folder, arm(Path(folder)) as extra:
         flags = [*case.model.flags, "--enable-prefix-caching", *extra]
-        log = Path(scratch) / "engine.log"
-        with launch.vllm_server(str(model), flags, log, launch.ONE_CPU_THREAD) as server:
+        flags += ["--worker-cls", "perf.timed.TimedWorker"]
+        log, step_seconds = Path(folder, "engine.log"), Path(folder, "step-seconds")
+        environment = launch.ONE_CPU_THREAD | {STEP_SECONDS_FILE: str(step_seconds)}
+        environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(case.has_worker_process))
+        with launch.vllm_server(str(model), flags, log, environment) as server:
             warm_up = Workload(seed=-1, agents=2, turns=2, prompt_tokens=300)
             asyncio.run(run_workload(server.url, warm_up))
-            for workload in case.workloads:
-                for seed in range(round_index * case.runs, (round_index + 1) * case.runs):
-                    run = partial(asyncio.run, workload(server.url, seed))
-                    for name, value in profiled(server, run).items():
-                        figures[f"{name}, {workload.__name__}"] += value / case.runs
-    return figures
+            yield Server(server.url, server.process.pid, step_seconds)
+
+
+def measure(case, model, names, seeds):
+    """Yields each figure of each run, with its arm's name."""
+    with ExitStack() as stack:
+        engines = {
+            name: stack.enter_context(paused(warmed_up(case, model, case.arms[name])))
+            for name in names
+        }
+        for workload, seed in itertools.product(case.workloads, seeds):
+            for name in rotated(names, seed):
+                with engines[name].running() as server:
+                    figures = profiled(server, partial(asyncio.run, workload(server.url, seed)))
+                for figure, value in figures.items():
+                    yield name, f"{figure}, {workload.__name__}", value
+
+
+def rotated(names, places):
+    return names[places % len(names) :] + names[: places % len(names)]
 
 
 def compare(case, rounds):
@@ -192,29 +223,35 @@ def compare(case, rounds):
     with tempfile.TemporaryDirectory() as folder:
         model = case.model.build(Path(folder), seed=0)
         for index in range(rounds):
-            names = list(case.arms)
-            for name in names[index % len(names) :] + names[: index % len(names)]:
-                arm = case.arms[name]
-                for figure, value in measure(case, model, arm, index).items():
+            names = rotated(list(case.arms), index)
+            seeds = range(index * case.runs, (index + 1) * case.runs)
+            # With a single run there are no turns to take, and large engines needn't share memory.
+            for together in [names] if case.runs > 1 else [[name] for name in names]:
+                for name, figure, value in measure(case, model, together, seeds):
                     print(f"round {index + 1}, {name}, {figure}: {value:.3f}", file=sys.stderr)
                     results[figure][name].append(value)
+    return results
+
+
+def show(results):
     for figure, by_arm in results.items():
         print(f"  {figure}")
         others = [name for name in by_arm if not name.startswith("kvresume")]
         for name, values in by_arm.items():
             print(f"    {name}: {spread(values, 3 if max(values) <= 1 else 2)}", flush=True)
-            for other in others if figure.startswith("tok/s") and name not in others else ():
-                print(f"      {ratio(values, by_arm[other])} times {other}", flush=True)
+            if figure.startswith("tok/s") and name not in others:
+                for other in others:
+                    print(f"      {ratio(values, by_arm[other])} times {other}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m perf.engines", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     options = parser.parse_args()
     for name in options.cases:
         print(f"Real engines: {name}", flush=True)
-        compare(CASES[name], options.rounds)
+        show(compare(CASES[name], options.rounds))
 
 
 if __name__ == "__main__":

@@ -4,29 +4,41 @@ import os
 import time
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvresume import launch
 
+STEP_SECONDS_FILE = "STEP_SECONDS_FILE"
+"""The variable that tells ``perf.timed`` where to keep its sum."""
+STEP_SECONDS = "CPU seconds of the worker's thread inside steps"
+
+
+class Server(NamedTuple):
+    url: str
+    pid: int
+    step_seconds_file: Path
+
 
 def _totals(server):
     totals = Counter(seconds=time.perf_counter())
+    totals[STEP_SECONDS] = np.fromfile(server.step_seconds_file)[0]
     for family in text_string_to_metric_families(launch.fetch(f"{server.url}/metrics").decode()):
         for name, labels, value, *_ in family.samples:
             if name == "vllm:iteration_tokens_total_count":
                 totals["steps with output"] += value
             elif name == "vllm:prompt_tokens_by_source_total":
                 totals["prompt tokens computed"] += value * (labels["source"] == "local_compute")
-    engine = psutil.Process(server.process.pid)
+    engine = psutil.Process(server.pid)
     main_threads = {process.pid for process in (engine, *engine.children(recursive=True))}
     for pid in main_threads:
         waited_ns = int(Path(f"/proc/{pid}/schedstat").read_text().split()[1])
         totals["seconds that vLLM's main threads waited for a core"] += waited_ns / 1e9
     for process in psutil.Process(os.getpid()).children(recursive=True):  # LMCache's server too
         main = [t.user_time + t.system_time for t in process.threads() if t.id in main_threads]
-        totals["CPU seconds on vLLM's main threads"] += sum(main)
         totals["CPU seconds on other threads"] += sum(process.cpu_times()[:2]) - sum(main)
     return totals
 
@@ -35,4 +47,9 @@ def profiled(server, action):
     """The action's figures, and what the server used meanwhile."""
     before = _totals(server)
     figures = action()
-    return figures | {name: total - before[name] for name, total in _totals(server).items()}
+    used = {name: total - before[name] for name, total in _totals(server).items()}
+    return (
+        figures
+        | used
+        | {"share of the run that the worker computed": used[STEP_SECONDS] / used["seconds"]}
+    )

@@ -143,11 +143,9 @@ class RankTransfers:
             self.host.close()
 
     def _use_store(self, owner: str) -> None:
-        assert self._place
-        place = self._place
-        store = partial(
-            ObjectStore, writer=f"{owner}.{self._rank}", host=self.host, health=self.health
-        )
+        place, writer = self._place, f"{owner}.{self._rank}"
+        assert place
+        store = partial(ObjectStore, writer=writer, host=self.host, health=self.health)
         self.loader.store, self.saver.store = store(place), store(place.for_saves())
         self.prefetcher.store = store(place) if self._keep_copies else None
         address = self._address if self._rank == 0 else None
