@@ -6,7 +6,7 @@ a minute to start. Paused ones can take turns every few seconds, so the drift fa
 
 import os
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -38,7 +38,8 @@ class Paused:
 
     def resume(self):
         for process in self._processes:
-            process.resume()
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvresume import launch
+from perf.figures import seconds
 
 STEP_SECONDS_FILE = "STEP_SECONDS_FILE"
 """The variable that tells ``perf.timed`` where to keep its sum."""
@@ -24,8 +25,7 @@ class Server(NamedTuple):
 
 
 def _totals(server):
-    totals = Counter(seconds=time.perf_counter())
-    totals[STEP_SECONDS] = np.fromfile(server.step_seconds_file)[0]
+    totals = Counter({STEP_SECONDS: np.fromfile(server.step_seconds_file)[0]})
     for family in text_string_to_metric_families(launch.fetch(f"{server.url}/metrics").decode()):
         for name, labels, value, *_ in family.samples:
             if name == "vllm:iteration_tokens_total_count":
@@ -46,10 +46,8 @@ def _totals(server):
 def profiled(server, action):
     """The action's figures, and what the server used meanwhile."""
     before = _totals(server)
-    figures = action()
+    started = time.perf_counter()
+    figures = action() | {"seconds": time.perf_counter() - started}
     used = {name: total - before[name] for name, total in _totals(server).items()}
-    return (
-        figures
-        | used
-        | {"share of the run that the worker computed": used[STEP_SECONDS] / used["seconds"]}
-    )
+    used["seconds besides those"] = figures["seconds"] - used[STEP_SECONDS]
+    return figures | used | {"seconds to flush its files afterwards": seconds(os.sync)}
