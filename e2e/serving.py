@@ -117,11 +117,13 @@ def serve(model, log, settings=None, flags=FULL.flags, **environment):
             "--enable-prefix-caching",
             *launch.connector_flags(settings | {"status_port": port}),
         ]
-    environment |= launch.ONE_CPU_THREAD | {
+    usual = launch.ONE_CPU_THREAD | {
         "VLLM_SERVER_DEV_MODE": "1",
         "TORCH_COMPILE_DISABLE": "1",  # the first request for logprobs would compile for 20 s
         "E2E_FAULT_FILE": str(log.with_name("fault")),
         "PYTHONPATH": str(Path(__file__).parents[1]),
     }
-    with launch.vllm_server(str(model), [*flags, *cache], log, environment, "e2e.entry") as own:
+    with launch.vllm_server(
+        str(model), [*flags, *cache], log, usual | environment, "e2e.entry"
+    ) as own:
         yield Server(own.url, f"http://127.0.0.1:{port}/status", log, own.process)

@@ -2,17 +2,21 @@
 
 import asyncio
 import json
+import os
 import shutil
 import subprocess
 import sys
 
 import aiohttp
+import psutil
 import pytest
 
 from e2e.models import build_llama
 from e2e.serving import cached, reply, serve, tokens
 from e2e.turns import PROMPTS, SCORED, assert_resumes, second_prompt
 from kvresume.bench.report import summarize
+
+CORES = os.sched_getaffinity(0)
 
 
 class TestServing:
@@ -23,8 +27,17 @@ class TestServing:
     def server(model, uncached, tmp_path_factory):
         scratch = tmp_path_factory.mktemp("serving")
         settings = {"store": str(scratch / "store"), "host_memory": "20MiB"}
-        with serve(model, scratch / "log", settings) as server:
+        bound = {"VLLM_CPU_OMP_THREADS_BIND": str(min(CORES))}
+        with serve(model, scratch / "log", settings, **bound) as server:
             yield server
+
+    @pytest.mark.skipif(len(CORES) < 2, reason="there is only one core")
+    def test_copies_run_beside_the_core_that_vllm_computes_on(self, server):
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        (worker,) = (child for child in children if "Worker" in child.name())
+        assert os.sched_getaffinity(worker.pid) == {min(CORES)}
+        masks = [os.sched_getaffinity(thread.id) for thread in worker.threads()]
+        assert masks.count(CORES - {min(CORES)}) >= 7
 
     def test_small_workload(self, server, uncached):
         before = server.status()

@@ -216,6 +216,8 @@ class TestRevalidation:
     def test_early_confirmation_finds_a_loss(self, start):
         engine = start()
         self.behind_an_ended_request(engine, is_dropped=True)
+        engine.step()
+        assert engine.status["decisions"]["revalidation"] == 1
         engine.drain()
         assert not any(isinstance(job, Load) for job in engine.jobs)
         assert engine.status["recomputed"]["checkpoint_gone"] == STORED
@@ -230,6 +232,29 @@ class TestRevalidation:
         make_room()
         engine.drain()
         assert not any(isinstance(job, Load) for job in engine.jobs)
+
+    def test_early_confirmation_ends_when_another_request_finds_damage(self, start, store):
+        engine = start({"host_mode": "buffer"})
+        prompt = engine.stored_turn(tokens(100))
+        for file in store.glob("pages/*.data"):
+            file.write_bytes(bytes(file.stat().st_size))
+        make_room = engine.hog(6)
+        reading = engine.gate(engine.transfers().loader, "_load")
+        first, second = engine.add(prompt), engine.add(prompt)
+        ending = engine.add(tokens(5, seed=1), reply=2)
+        engine.run_until(ending.is_finished)
+        engine.step()
+        assert (state(engine, first), state(engine, second)) == (State.COPYING, State.WAITING)
+        assert engine.status["revalidations"] == 1
+        damaged = selected(engine, second).id
+        reading.open()
+        engine.scheduler.finish_requests(first.request_id, RequestStatus.FINISHED_ABORTED)
+        engine.drain()
+        make_room()
+        loads = [job for job in engine.jobs if isinstance(job, Load)]
+        assert [job.request_id for job in loads if job.segments[-1].manifest_id == damaged] == [
+            first.request_id
+        ]
 
     def test_room_stays_with_the_waiter_while_it_is_confirmed(self, start):
         engine = start()

@@ -3,13 +3,13 @@
 import multiprocessing
 import os
 import threading
+import time
 from functools import partial
 
 import pytest
 
-from kvresume.connectors.lmcache.places import Folder
 from kvresume.connectors.loop import SideLoop
-from kvresume.connectors.transfers import rank
+from kvresume.connectors.transfers import rank, saver
 from kvresume.connectors.transfers.cores import spare_cores
 from tests.rig import layouts
 from tests.rig.engine import tokens
@@ -18,19 +18,28 @@ CORES = os.sched_getaffinity(0)
 several_cores = pytest.mark.skipif(len(CORES) < 2, reason="there is only one core")
 
 
-def test_scheduler_leaves_it_to_another_thread_to_wake_the_loop():
-    side, wakers, calls = SideLoop(), set(), []
-    wake = side.loop.call_soon_threadsafe
+def test_scheduler_leaves_it_to_another_thread_to_wake_the_loop(start):
+    engine, wakers = start(), set()
+    loop = engine.connector._side_loop.loop
+    wake = loop.call_soon_threadsafe
 
-    def noting(call):
+    def noting(*arguments, **options):
         wakers.add(threading.current_thread().name)
-        wake(call)
+        return wake(*arguments, **options)
 
-    side.loop.call_soon_threadsafe = noting
+    loop.call_soon_threadsafe = noting
+    request = engine.add(tokens(40))
+    engine.run_until(lambda: time.sleep(0.001) or request.is_finished(), settle=False)
+    assert "kvresume-courier" in wakers
+    assert threading.current_thread().name not in wakers
+
+
+def test_loop_makes_the_posted_calls_in_order_before_it_closes():
+    side, calls = SideLoop(), []
     for index in range(100):
         side.post(partial(calls.append, index))
     side.close()
-    assert (calls, wakers) == (list(range(100)), {"kvresume-courier"})
+    assert calls == list(range(100))
 
 
 def test_small_checkpoint_is_one_call_to_the_store(start):
@@ -45,17 +54,28 @@ def test_small_checkpoint_is_one_call_to_the_store(start):
     assert engine.cached(engine.turn(prompt)) == 43
 
 
+def test_save_that_lacks_room_first_hands_over_what_it_holds(start, monkeypatch):
+    engine = start(layers=layouts.recurrent, blocks=32)
+    monkeypatch.setattr(saver, "TASK_SECONDS", 2)
+    own = engine.transfers().saver
+    own._unwritten_bytes = own._budget.unwritten_bytes - 3 * max(own._budget.page_bytes)
+    assert engine.cached(engine.turn(engine.stored_turn(tokens(40)))) == 43
+    assert engine.status["saves"]["write_failed"] == 0
+
+
 @pytest.mark.parametrize(
     ("num_cores", "direct_io", "threads"),
     [(1, False, 1), (2, False, 1), (64, False, 4), (2, True, 4)],
 )
 def test_writes_to_the_page_cache_leave_half_of_the_cores(
-    tmp_path, monkeypatch, num_cores, direct_io, threads
+    start, monkeypatch, num_cores, direct_io, threads
 ):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(num_cores)))
-    folder = Folder(tmp_path, direct_io=direct_io)
-    assert folder.for_saves()._config("w.0")["num_workers"] == threads
-    assert folder._config("w.0")["num_workers"] == 4
+    monkeypatch.setattr("kvresume.connectors.vllm.connector.require_direct_io", lambda _: None)
+    engine = start({"direct_io": direct_io})
+    engine.step()
+    stores = engine.transfers().saver.store, engine.transfers().loader.store
+    assert [store._place._config("w.0")["num_workers"] for store in stores] == [threads, 4]
 
 
 def report_spare_cores(own_cores, results):
@@ -64,19 +84,22 @@ def report_spare_cores(own_cores, results):
 
 
 @several_cores
-@pytest.mark.parametrize("own_cores", [{min(CORES)}, CORES], ids=["bound", "unbound"])
-def test_workers_spare_cores_are_the_rest_of_its_engines(own_cores):
+@pytest.mark.parametrize("by_vllm", [True, False])
+def test_worker_leaves_its_core_only_if_vllm_bound_it(monkeypatch, by_vllm):
+    if by_vllm:
+        monkeypatch.setenv("OMP_PLACES", f"{{{min(CORES)}}}")
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()
-    worker = context.Process(target=report_spare_cores, args=(own_cores, results))
+    worker = context.Process(target=report_spare_cores, args=({min(CORES)}, results))
     worker.start()
     worker.join(30)
     assert worker.exitcode == 0
-    assert results.get() == CORES - own_cores
+    assert results.get() == (CORES - {min(CORES)} if by_vllm else set())
 
 
 @several_cores
-def test_engine_in_its_callers_process_keeps_to_the_callers_cores():
+def test_engine_in_its_callers_process_keeps_to_the_callers_cores(monkeypatch):
+    monkeypatch.setenv("OMP_PLACES", f"{{{min(CORES)}}}")
     os.sched_setaffinity(0, {min(CORES)})
     try:
         assert spare_cores() == set()

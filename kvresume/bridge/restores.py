@@ -170,6 +170,8 @@ class Restores:
         damaged = next((m for m in restore.checkpoint.chain if m.id in damaged_ids), None)
         if damaged:
             self._outbox.directory.append(Drop(damaged.id))
+            for other in self._restores.values():  # they may have selected it too
+                other.confirmed_until = -math.inf
         if restore.state is State.CANCELLED:
             self._lookups.release(restore)
         elif all(load.ok for load in restore.loads):
@@ -305,6 +307,7 @@ class Restores:
             line.claim(restore, capacity)
             self._lookups.revalidate(restore, now)
         else:
+            restore.has_room |= now < restore.confirmed_until
             self._reserve(restore, now)
 
     def _reserve(self, restore: Restore, now: float) -> None:

@@ -3,7 +3,6 @@
 import errno
 import importlib
 import logging
-import os
 import re
 import shutil
 import sys
@@ -88,7 +87,7 @@ class Place(ABC):
             _close_half_built(error)
             raise
 
-    def for_saves(self) -> "Place":
+    def for_saves(self, num_cores: int) -> "Place":
         return self
 
     def take_complaint(self) -> str:
@@ -124,11 +123,11 @@ class Folder(Place):
         self._direct_io = direct_io
         self._threads = threads
 
-    def for_saves(self) -> Place:
+    def for_saves(self, num_cores: int) -> Place:
         """A write to the page cache keeps a core busy, and some must be left to the engine."""
         if self._direct_io:
             return self
-        return Folder(self._path, threads=min(-(-len(os.sched_getaffinity(0)) // 2), FILE_THREADS))
+        return Folder(self._path, threads=min((num_cores + 1) // 2, FILE_THREADS))
 
     def object_ids(self) -> Iterator[bytes]:
         for file in self._path.glob(f"{self._name}@*.data"):

@@ -1,5 +1,6 @@
 """Hands a step's jobs to the loader, the saver and the prefetcher, and collects their reports."""
 
+import os
 import queue
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -75,9 +76,11 @@ class RankTransfers:
             self.saver.writer,
             self.prefetcher.thread,
         )
-        if self._device.type == "cpu" and (cores := spare_cores()):
+        spare = spare_cores() if self._device.type == "cpu" else set()
+        if spare:
             for thread in self.threads:
-                thread.bind(cores)
+                thread.bind(spare)
+        self._num_cores = len(spare or os.sched_getaffinity(0))
 
     def start(self, jobs: Sequence[WorkerJob]) -> None:
         """Call on the engine's thread before the forward pass, which the copies then overlap.
@@ -146,7 +149,8 @@ class RankTransfers:
         place, writer = self._place, f"{owner}.{self._rank}"
         assert place
         store = partial(ObjectStore, writer=writer, host=self.host, health=self.health)
-        self.loader.store, self.saver.store = store(place), store(place.for_saves())
+        self.loader.store = store(place)
+        self.saver.store = store(place.for_saves(self._num_cores))
         self.prefetcher.store = store(place) if self._keep_copies else None
         address = self._address if self._rank == 0 else None
         readers = [one for one in (self.loader.store, self.prefetcher.store) if one]
