@@ -12,6 +12,7 @@ from functools import cached_property
 from kvresume.bridge.keys import conversation_name, text_digest
 from kvresume.bridge.manifest import ManifestError, Page, decode_manifest
 from kvresume.connectors.directory.calls import retry_when_busy
+from kvresume.connectors.directory.chains import check_place
 from kvresume.connectors.directory.redis.tree import RedisTree
 from kvresume.connectors.directory.sqlite.folder import FILE_NAME, FolderTree
 from kvresume.connectors.directory.tree import DirectoryError, Link, Listing, NoStoreError
@@ -126,10 +127,9 @@ class Upkeep:
         unchecked, listed = {listing.id: listing for listing in listings}, self.tree.wanted_ids()
         faults = []
         for tip in listings:
-            links = self.tree.chain(tip.id, with_manifests=True) if tip.id in unchecked else []
-            for link, parent in zip(links, [*links[1:], None], strict=False):
+            for link in self.tree.chain(tip.id) if tip.id in unchecked else []:
                 if listing := unchecked.pop(link.id, None):
-                    faults += [(listing, *fault) for fault in self._faults(link, parent, listed)]
+                    faults += [(listing, *fault) for fault in self._faults(link, listed)]
                     done()
         # What an engine has evicted meanwhile is not damage.
         listed = self.tree.wanted_ids() | {listing.id for listing in self.tree.listing()}
@@ -150,7 +150,7 @@ class Upkeep:
         ids: set[bytes] = set()
         for listing in sorted(listings, key=lambda one: -one.start_tokens):
             if listing.id not in ids:
-                ids.update(link.id for link in self.tree.chain(listing.id, with_manifests=False))
+                ids.update(link.id for link in self.tree.chain(listing.id))
         return ids
 
     def _require_pages(self) -> None:
@@ -161,14 +161,10 @@ class Upkeep:
                 "the store's pages can't be found: give the pages that its engines have"
             )
 
-    def _faults(
-        self, link: Link, parent: Link | None, listed: set[bytes]
-    ) -> Iterator[tuple[bytes, str]]:
+    def _faults(self, link: Link, listed: set[bytes]) -> Iterator[tuple[bytes, str]]:
         try:
-            manifest = decode_manifest(link.manifest)
-            place = link.id, parent and parent.id, link.start_tokens
-            if (manifest.id, manifest.parent, manifest.start_tokens) != place:
-                raise ManifestError("it is listed in the wrong place")
+            manifest = decode_manifest(self.tree.manifests([link.id])[0])
+            check_place(manifest, link)
         except ManifestError as error:
             yield link.id, f"its manifest: {error}"
             return

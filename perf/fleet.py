@@ -47,7 +47,8 @@ class Fleet:
         user.save(prompt, claim)
 
     def look_up(self, number, turn):
-        user = self.users[(number + 1) % ENGINES]
+        """On an engine that has read none of the conversation's manifests."""
+        user = self.users[(number + 1 + turn) % ENGINES]
         require(user.found([*self.prompts[number], 1]) > 0, "a lookup missed")
 
     def _tell(self, user, number, phase, seconds):

@@ -13,6 +13,7 @@ from kvresume.bridge.keys import Prefixes, Prompt
 from kvresume.bridge.layout import Group, Kind, Layout
 from kvresume.bridge.manifest import Page, object_id
 from kvresume.bridge.messages import Claim, PlanSave
+from kvresume.connectors.directory.chains import Chains
 from kvresume.connectors.directory.store import open_store
 from kvresume.settings import Settings
 from perf.copies import PAGE_BYTES
@@ -45,7 +46,9 @@ def fill(directory, prompt, num_checkpoints):
         )
 
 
-def look_up(directory, prompt):
+def look_up(directory, prompt, is_first=True):
+    if is_first:
+        directory._chains = Chains(LAYOUT)
     checkpoint, _ = directory.lookup(0, Prefixes(Prompt(b"", prompt)), CLAIM, len(prompt) - 1)
     require(checkpoint.num_tokens == PROMPT_TOKENS - 3, "the lookup missed")
     directory.release(0)
@@ -61,10 +64,12 @@ def main():
             stack.callback(store.directory.close)
             fill(store.directory, prompt, count)
             arms.append(partial(seconds, partial(look_up, store.directory, prompt)))
-        few, many = alternate(arms, 51)
+        arms.append(partial(seconds, partial(look_up, store.directory, prompt, is_first=False)))
+        few, many, again = alternate(arms, 51)
     print(f"Lookup of {PROMPT_TOKENS:,} tokens, with hashing and {TURNS} manifests")
     print(f"  among 1,000 checkpoints: {statistics.median(few) * 1000:.1f} ms")
     print(f"  among 100,000: {ratio(many, few)} times that")
+    print(f"  with its manifests already parsed: {ratio(again, many)} times the last")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import pytest
 from kvresume.bridge.accounting import SaveOutcome
 from kvresume.bridge.layout import Group, Kind, Layout
 from kvresume.bridge.messages import Claim, Expect, Forget, Phase
+from kvresume.connectors.directory import chains
 from kvresume.connectors.directory.redis import tree as redis_tree
 from kvresume.connectors.directory.sqlite.folder import room_bytes
 from tests.rig import servers
@@ -132,8 +133,7 @@ def test_manifest_that_cannot_be_trusted_is_dropped(join, url, log, garbage, mon
     user.publish(planned)
     tree, manifest_id = user.directory.tree, planned[0].entry.id
     if garbage == "long":
-        (parent,) = tree.chain(planned[0].entry.parent, with_manifests=True)
-        garbage = parent.manifest + bytes(10_000)
+        garbage = tree.manifests([planned[0].entry.parent])[0] + bytes(10_000)
         for kind in ("redis", "sqlite"):
             limit = f"kvresume.connectors.directory.{kind}.tree.MAX_MANIFEST_BYTES"
             monkeypatch.setattr(limit, 10_000)
@@ -144,8 +144,89 @@ def test_manifest_that_cannot_be_trusted_is_dropped(join, url, log, garbage, mon
         with closing(sqlite3.connect(tree._file, isolation_level=None)) as db:
             db.execute("UPDATE manifests SET manifest = ? WHERE checkpoint = 2", (garbage,))
     if len(garbage) > 10_000:
-        assert tree.chain(manifest_id, with_manifests=True)[0].manifest == b""  # it wasn't fetched
+        assert tree.manifests([manifest_id]) == [b""]  # it wasn't fetched
     assert user.found(tokens) == 12
+    assert len(log.warnings("damaged manifest")) == 1
+
+
+def watch_reads(user, monkeypatch, before=lambda: None):
+    """The list gets the ids of the manifests that the user reads."""
+    tree, ids = user.directory.tree, []
+    read = tree.manifests
+
+    def watched(wanted):
+        before()
+        ids.extend(wanted)
+        return read(wanted)
+
+    monkeypatch.setattr(tree, "manifests", watched)
+    return ids
+
+
+@pytest.mark.parametrize("layout", [FULL, HYBRID, WINDOW], ids=["full", "hybrid", "window"])
+def test_lookup_reads_only_the_manifest_that_the_last_turn_added(join, layout, monkeypatch):
+    user, tokens = join(layout=layout), prompt(21, 0)
+    read = watch_reads(user, monkeypatch)
+    for turn, end in enumerate(range(10, 82, 8), 1):
+        user.save(tokens[:end])
+        checkpoint = user.look_up(tokens)
+        assert (checkpoint.num_tokens, len(checkpoint.chain)) == (end, turn)
+        assert read == [manifest.id for manifest in checkpoint.chain]
+    assert join(layout=layout).look_up(tokens) == checkpoint
+
+
+@pytest.mark.parametrize("num_kept", [0, 2])
+def test_manifests_past_the_limit_on_those_kept_are_read_again(join, monkeypatch, num_kept):
+    writer, tokens = join(), prompt(11, 0)
+    for end in range(8, 41, 8):
+        writer.save(tokens[:end])
+    checkpoint = writer.look_up(tokens)
+    (newest,) = writer.directory.tree.manifests([checkpoint.id])
+    monkeypatch.setattr(chains, "KEPT_BYTES_PER_RANK", num_kept * len(newest) + 1)
+    user = join()
+    read = watch_reads(user, monkeypatch)
+    assert user.look_up(tokens) == user.look_up(tokens) == checkpoint
+    assert len(read) == 2 * 5 - num_kept
+
+
+def test_kept_manifest_serves_no_other_prompt(join, log, monkeypatch):
+    user, tokens, others = join(), prompt(3, 0), prompt(3, 1)
+    user.save(tokens[:8])
+    user.save(others[:8])
+    tree = user.directory.tree
+    links = tree.chain(user.look_up(tokens).id)
+    monkeypatch.setattr(tree, "chain", lambda manifest_id: links)  # as a wrong row would
+    assert user.found(others) == 0
+    assert log.warnings("another prompt")
+
+
+def test_kept_manifest_ends_with_its_checkpoint(join):
+    user, other, tokens = join(), join(), prompt(6, 0)
+    user.save(tokens[:12])
+    user.save(tokens[:20])
+    other.directory.drop(user.look_up(tokens).id)
+    assert user.found(tokens) == 12
+
+
+def test_checkpoint_dropped_while_it_is_being_read_is_no_damage(join, log, monkeypatch):
+    user, other, tokens = join(), join(), prompt(6, 0)
+    user.save(tokens[:12])
+    user.save(tokens[:20])
+    tail = other.look_up(tokens).id
+    watch_reads(user, monkeypatch, before=lambda: other.directory.drop(tail))
+    assert user.found(tokens) == 12
+    assert not log.warnings("damaged manifest")
+
+
+def test_chain_past_the_limit_on_size_loses_its_tail(join, log, monkeypatch):
+    writer, tokens = join(), prompt(7, 0)
+    for end in (8, 16, 24):
+        writer.save(tokens[:end])
+    ids = [manifest.id for manifest in writer.look_up(tokens).chain]
+    limit = sum(map(len, writer.directory.tree.manifests(ids))) - 1
+    for kind in ("redis", "sqlite"):
+        monkeypatch.setattr(f"kvresume.connectors.directory.{kind}.tree.MAX_CHAIN_BYTES", limit)
+    assert join().found(tokens) == 16
     assert len(log.warnings("damaged manifest")) == 1
 
 

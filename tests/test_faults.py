@@ -90,11 +90,27 @@ def test_failed_load_of_most_of_the_pool_does_not_block_the_next(start, store, a
     assert engine.cached(engine.turn(prompt)) == cached
 
 
-def test_damaged_manifest_falls_back(start, store, log):
-    engine = start()
-    prompt = conversation(engine, 3)
+def truncate_second_manifest(store):
     with sqlite3.connect(store / "directory.sqlite") as db:
         db.execute("UPDATE manifests SET manifest = substr(manifest, 1, 90) WHERE checkpoint = 2")
+
+
+def test_damaged_manifest_falls_back(start, store, log):
+    prompt = conversation(start(), 3)
+    start.close_all()
+    truncate_second_manifest(store)
+    engine = start()
+    assert engine.cached(engine.turn(prompt)) == 2 * BLOCK
+    assert len(log.warnings("damaged manifest")) == 1
+
+
+def test_manifest_damaged_after_it_was_read_serves_until_a_restart(start, store, log):
+    engine = start()
+    prompt = conversation(engine, 3)
+    truncate_second_manifest(store)
+    assert engine.restored[engine.turn(prompt).request_id] == 6 * BLOCK
+    start.close_all()
+    engine = start()
     assert engine.cached(engine.turn(prompt)) == 2 * BLOCK
     assert len(log.warnings("damaged manifest")) == 1
 

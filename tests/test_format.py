@@ -120,7 +120,9 @@ def test_manifests_round_trip_and_mangled_ones_raise_nothing_else(seed):
         at = chance.randrange(len(body))
         body[at : at + chance.randrange(3)] = chance.randbytes(chance.randrange(3))
         try:  # with a right checksum, as a hostile writer would give it
-            codec.check_manifest(decode_manifest(sealed(body)), 32, bytes(32), stores.LAYOUT)
+            mangled = decode_manifest(sealed(body))
+            codec.check_shape(mangled, stores.LAYOUT)
+            codec.check_prefix(mangled, 32, bytes(32), stores.LAYOUT)
         except ManifestError:
             refused += 1
     assert refused == 200

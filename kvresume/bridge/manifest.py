@@ -105,10 +105,8 @@ def decode_manifest(encoded: bytes) -> Manifest:
     return manifest
 
 
-def check_manifest(manifest: Manifest, end_tokens: int, key: bytes, layout: Layout) -> None:
-    """Raise unless the manifest's pages up to ``end_tokens`` are the prefix's with that key."""
-    if not 0 <= manifest.start_tokens <= end_tokens <= manifest.num_tokens:
-        raise ManifestError("it doesn't cover its tokens")
+def check_shape(manifest: Manifest, layout: Layout) -> None:
+    """Raise unless it has the pages that this layout gives its tokens."""
     if (manifest.parent is None) != (manifest.start_tokens == 0):
         raise ManifestError("it has no parent for its earlier tokens")
     if len(manifest.groups) != len(layout.groups):
@@ -128,6 +126,16 @@ def check_manifest(manifest: Manifest, end_tokens: int, key: bytes, layout: Layo
                 p.length == size and p.offset + size <= p.object_bytes <= limit for p in pages
             ):
                 raise ManifestError("a page has the wrong size")
+
+
+def check_prefix(manifest: Manifest, end_tokens: int, key: bytes, layout: Layout) -> None:
+    """Raise unless its pages up to ``end_tokens`` are the prefix's with that key.
+
+    Its shape must have been checked. This takes no longer for many pages than for one.
+    """
+    if not 0 <= manifest.start_tokens <= end_tokens <= manifest.num_tokens:
+        raise ManifestError("it doesn't cover its tokens")
+    for group, stored in zip(layout.groups, manifest.groups, strict=True):
         if group.is_state:
             used = int(end_tokens == manifest.num_tokens)
         else:

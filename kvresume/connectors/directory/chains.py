@@ -1,11 +1,26 @@
-"""Checks what a directory returned against the prompt's own keys. Nothing stored is trusted."""
+"""Reads a checkpoint's manifests, and checks them against the prompt's own keys.
 
-from collections.abc import Sequence
+Nothing stored is trusted. A manifest never changes, so parsed ones are kept, and a conversation's
+next lookup reads only those that its last turn added.
+"""
+
+from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from kvresume.bridge.keys import Prefixes
 from kvresume.bridge.layout import Layout
-from kvresume.bridge.manifest import Manifest, ManifestError, check_manifest, decode_manifest
-from kvresume.connectors.directory.tree import Link
+from kvresume.bridge.manifest import (
+    Manifest,
+    ManifestError,
+    check_prefix,
+    check_shape,
+    decode_manifest,
+)
+from kvresume.connectors.directory.tree import Link, Tree
+
+KEPT_BYTES_PER_RANK = 8 * 2**20
+"""As encoded."""
 
 
 class ChainError(Exception):
@@ -14,23 +29,50 @@ class ChainError(Exception):
         self.manifest_id = manifest_id
 
 
-def parse_chain(
-    links: Sequence[Link], end_tokens: int, prefixes: Prefixes, layout: Layout
-) -> list[Manifest]:
-    """The manifests up to ``end_tokens``, oldest first."""
-    ends = sorted({end_tokens, *(start for _, start, _ in links if 0 <= start < end_tokens)})
-    keys = dict(zip(ends, prefixes.keys(ends), strict=True))
-    chain = []
-    for index, (manifest_id, start_tokens, encoded) in enumerate(links):
-        try:
-            manifest = decode_manifest(encoded)
-            check_manifest(manifest, end_tokens, keys[end_tokens], layout)
-            parent_id = links[index + 1].id if index + 1 < len(links) else None
-            place = manifest_id, parent_id, start_tokens
-            if (manifest.id, manifest.parent, manifest.start_tokens) != place:
-                raise ManifestError("it is listed in the wrong place")
-        except ManifestError as error:
-            raise ChainError(manifest_id, error) from None
-        chain.append(manifest)
-        end_tokens = start_tokens
-    return chain[::-1]
+class _Parsed(NamedTuple):
+    manifest: Manifest
+    encoded_bytes: int
+
+
+def check_place(manifest: Manifest, link: Link) -> None:
+    if (manifest.id, manifest.parent, manifest.start_tokens) != link:
+        raise ManifestError("it is listed in the wrong place")
+
+
+class Chains:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._kept: LRUCache[bytes, _Parsed] = LRUCache(
+            KEPT_BYTES_PER_RANK * layout.num_ranks, lambda parsed: parsed.encoded_bytes
+        )
+
+    def read(
+        self, tree: Tree, manifest_id: bytes, end_tokens: int, prefixes: Prefixes
+    ) -> list[Manifest]:
+        """The manifests up to ``end_tokens``, oldest first. The tree alone says which there are."""
+        links = tree.chain(manifest_id)
+        starts = (link.start_tokens for link in links if 0 <= link.start_tokens < end_tokens)
+        ends = sorted({end_tokens, *starts})
+        keys = dict(zip(ends, prefixes.keys(ends), strict=True))
+        # Taken out first, since keeping a new one can push these out.
+        kept = {link.id: self._kept[link.id].manifest for link in links if link.id in self._kept}
+        unread = [link.id for link in links if link.id not in kept]
+        encoded = dict(zip(unread, tree.manifests(unread), strict=True)) if unread else {}
+        chain = []
+        for link in links:
+            try:
+                manifest = kept.get(link.id) or self._parse(link.id, encoded[link.id])
+                check_prefix(manifest, end_tokens, keys[end_tokens], self._layout)
+                check_place(manifest, link)
+            except ManifestError as error:
+                raise ChainError(link.id, error) from None
+            chain.append(manifest)
+            end_tokens = link.start_tokens
+        return chain[::-1]
+
+    def _parse(self, manifest_id: bytes, encoded: bytes) -> Manifest:
+        manifest = decode_manifest(encoded)
+        check_shape(manifest, self._layout)
+        if len(encoded) <= self._kept.maxsize:
+            self._kept[manifest_id] = _Parsed(manifest, len(encoded))
+        return manifest

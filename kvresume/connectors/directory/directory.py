@@ -20,7 +20,7 @@ from kvresume.bridge.manifest import (
     encode_manifest,
 )
 from kvresume.bridge.messages import Claim, PlanSave
-from kvresume.connectors.directory.chains import ChainError, parse_chain
+from kvresume.connectors.directory.chains import ChainError, Chains
 from kvresume.connectors.directory.news import News
 from kvresume.connectors.directory.search import Match, Search
 from kvresume.connectors.directory.sizes import Sizes
@@ -72,6 +72,7 @@ class Directory:
         self._capacity_bytes = capacity_bytes
         self._lifetime_seconds = lifetime_seconds
         self._evicted = evicted
+        self._chains = Chains(layout)
         block_bytes = sizes.block_bytes(None if in_memory else layout.writers)
         self.capacity_blocks = max(capacity_bytes, 0) // max(block_bytes)
         # Saving it again is then just a copy, and a reply's checkpoint has all that was evicted.
@@ -136,7 +137,7 @@ class Directory:
         last = Search(self.tree, self._layout, prefixes, prefixes.num_tokens).boundary
         if last is None:
             return [], 0
-        return self.tree.chain(last.head.id, with_manifests=False), last.num_tokens
+        return self.tree.chain(last.head.id), last.num_tokens
 
     def plan(
         self, manifest_id: bytes, prefixes: Prefixes, save: PlanSave
@@ -228,12 +229,12 @@ class Directory:
 
     def _chain(self, match: Match, prefixes: Prefixes) -> list[Manifest]:
         """Empty if it is gone, or damaged and so dropped."""
-        links = self.tree.chain(match.head.id, with_manifests=True)
         try:
-            return parse_chain(links, match.num_tokens, prefixes, self._layout)
+            return self._chains.read(self.tree, match.head.id, match.num_tokens, prefixes)
         except ChainError as error:
-            logger.warning("dropping a damaged manifest: %s", error)
-            self.drop(error.manifest_id)
+            if self.is_listed(match.head.id):  # else another engine has just dropped it
+                logger.warning("dropping a damaged manifest: %s", error)
+                self.drop(error.manifest_id)
             return []
 
     def _plan(

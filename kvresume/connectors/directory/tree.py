@@ -7,6 +7,7 @@ on. Calls block, and must come from one thread at a time.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
 from kvresume.bridge.messages import Claim, Expect, Forget
@@ -44,10 +45,20 @@ class End(NamedTuple):
 
 
 class Link(NamedTuple):
+    """A checkpoint's place in a chain."""
+
     id: bytes
+    parent: bytes | None
     start_tokens: int
-    manifest: bytes
-    """Encoded. It is empty if it is missing, past a limit or wasn't asked for."""
+
+
+def linked(rows: Sequence[tuple[bytes, int]]) -> list[Link]:
+    """From ids and their starts, newest first. The last has no parent, even if one is lost."""
+    parents = [identifier for identifier, _ in rows[1:]]
+    return [
+        Link(identifier, parent, start_tokens)
+        for (identifier, start_tokens), parent in zip_longest(rows, parents)
+    ]
 
 
 class StoredObject(NamedTuple):
@@ -112,8 +123,11 @@ class Tree(Protocol):
     def kept_tokens(self, ids: Sequence[bytes]) -> list[int]:
         """How far each reaches after evictions: 0 if it isn't listed."""
 
-    def chain(self, manifest_id: bytes, *, with_manifests: bool) -> list[Link]:
+    def chain(self, manifest_id: bytes) -> list[Link]:
         """From this checkpoint back to its root."""
+
+    def manifests(self, ids: Sequence[bytes]) -> list[bytes]:
+        """Encoded. One is empty if missing or past its limit, and all are if their sum is."""
 
     def lease(
         self, holder: int, head: Head, num_tokens: int, claim: Claim, *, needs_state: bool

@@ -49,22 +49,29 @@ function READS.kept_tokens()
 end
 
 function READS.chain()
-  local links, id, bytes, limit = {}, request.id, 0, INFINITY
+  local links, id, limit = {}, request.id, INFINITY
   local head = get("head", id)
   while head and head.start < limit do  -- so a damaged record can't make a loop
-    local size = redis.call("HSTRLEN", RECORDS, "manifest:" .. id)
-    local is_sent = size > 0 and size <= request.max_manifest_bytes
-    bytes = bytes + (is_sent and size or 0)
-    if bytes > request.max_chain_bytes then
-      blobs = {""}
-      return {{request.id, 0}}
-    end
     links[#links + 1] = {id, head.start}
-    blobs[#blobs + 1] = is_sent and redis.call("HGET", RECORDS, "manifest:" .. id) or ""
     id, limit = head.parent, head.start
     head = id and get("head", id)
   end
   return links
+end
+
+function READS.manifests()
+  local bytes = 0
+  for _, id in ipairs(request.ids) do
+    local size = redis.call("HSTRLEN", RECORDS, "manifest:" .. id)
+    local is_sent = size > 0 and size <= request.max_manifest_bytes
+    bytes = bytes + (is_sent and size or 0)
+    if bytes > request.max_chain_bytes then
+      blobs = {}
+      return false
+    end
+    blobs[#blobs + 1] = is_sent and redis.call("HGET", RECORDS, "manifest:" .. id) or ""
+  end
+  return true
 end
 
 -- One step of a scan over the heads: the next cursor, and for each head what describe() says.

@@ -23,6 +23,7 @@ from kvresume.connectors.directory.tree import (
     Room,
     StoredObject,
     WallClock,
+    linked,
 )
 from kvresume.connectors.health import MAX_PROBE_SECONDS
 from kvresume.connectors.log import logger
@@ -84,18 +85,14 @@ class RedisTree:
     def kept_tokens(self, ids: Sequence[bytes]) -> list[int]:
         return self._call(list[int], "kept_tokens", ids=_hex(ids))
 
-    def chain(self, manifest_id: bytes, *, with_manifests: bool) -> list[Link]:
-        request = {
-            "call": "chain",
-            "id": manifest_id.hex(),
-            "max_manifest_bytes": MAX_MANIFEST_BYTES * with_manifests,
-            "max_chain_bytes": MAX_CHAIN_BYTES,
-        }
-        links, manifests = self._exchange(list[tuple[str, int]], request)
-        return [
-            Link(bytes.fromhex(identifier), start_tokens, manifest)
-            for (identifier, start_tokens), manifest in zip(links, manifests, strict=True)
-        ]
+    def chain(self, manifest_id: bytes) -> list[Link]:
+        rows = self._call(list[tuple[str, int]], "chain", id=manifest_id.hex())
+        return linked([(bytes.fromhex(identifier), start) for identifier, start in rows])
+
+    def manifests(self, ids: Sequence[bytes]) -> list[bytes]:
+        limits = {"max_manifest_bytes": MAX_MANIFEST_BYTES, "max_chain_bytes": MAX_CHAIN_BYTES}
+        are_sent, found = self._exchange(bool, {"call": "manifests", "ids": _hex(ids)} | limits)
+        return found if are_sent else [b""] * len(ids)
 
     def lease(
         self, holder: int, head: Head, num_tokens: int, claim: Claim, *, needs_state: bool

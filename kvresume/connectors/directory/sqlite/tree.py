@@ -21,6 +21,7 @@ from kvresume.connectors.directory.tree import (
     Room,
     StoredObject,
     WallClock,
+    linked,
 )
 
 _HEAD = "id, c.num_tokens, c.key, conversation"
@@ -66,24 +67,29 @@ class SqliteTree:
         query = "SELECT coalesce(max(kept_tokens), 0) FROM checkpoints WHERE id = ?"
         return [self._db.execute(query, (manifest_id,)).fetchone()[0] for manifest_id in ids]
 
-    def chain(self, manifest_id: bytes, *, with_manifests: bool) -> list[Link]:
-        # length() doesn't read a blob.
+    def chain(self, manifest_id: bytes) -> list[Link]:
         rows = self._db.execute(
             """WITH RECURSIVE chain (number, parent, id, start_tokens) AS (
                 SELECT number, parent, id, start_tokens FROM checkpoints WHERE id = ?
                 UNION SELECT c.number, c.parent, c.id, c.start_tokens FROM checkpoints c
                     JOIN chain ON c.number = chain.parent)
-            SELECT id, start_tokens, iif(length(manifest) <= ?, CAST(manifest AS BLOB), x'')
-            FROM chain LEFT JOIN manifests ON checkpoint = number""",
-            (manifest_id, MAX_MANIFEST_BYTES * with_manifests),
+            SELECT id, start_tokens FROM chain ORDER BY start_tokens DESC""",
+            (manifest_id,),
         )
-        links, size_bytes = [], 0
-        for identifier, start_tokens, manifest in rows:
-            size_bytes += len(manifest)
+        return linked(rows.fetchall())
+
+    def manifests(self, ids: Sequence[bytes]) -> list[bytes]:
+        # length() doesn't read a blob.
+        query = """SELECT CAST(manifest AS BLOB) FROM checkpoints
+            CROSS JOIN manifests ON checkpoint = number WHERE id = ? AND length(manifest) <= ?"""
+        found, size_bytes = [], 0
+        for manifest_id in ids:
+            row = self._db.execute(query, (manifest_id, MAX_MANIFEST_BYTES)).fetchone()
+            found.append(row[0] if row else b"")
+            size_bytes += len(found[-1])
             if size_bytes > MAX_CHAIN_BYTES:
-                return [Link(manifest_id, 0, b"")]
-            links.append(Link(identifier, start_tokens, manifest))
-        return sorted(links, key=lambda link: link.start_tokens, reverse=True)
+                return [b""] * len(ids)
+        return found
 
     def lease(
         self, holder: int, head: Head, num_tokens: int, claim: Claim, *, needs_state: bool
