@@ -168,6 +168,7 @@ def test_server_that_evicts_under_its_own_limit(start, redis):
 def test_full_server_still_serves_reads(start, redis, log):
     engine = start(BUFFER | {"store": redis.url})
     prompt = engine.stored_turn(tokens(70))
+    eventually(lambda: engine.transfers()._caretaker.thread.idle)  # it has written the canary
     redis.client.config_set("maxmemory", 1)
     assert not any(resumes(engine, seed) for seed in range(1, 4))
     assert "maxmemory" in set_aside(engine)["writes"]
@@ -175,6 +176,20 @@ def test_full_server_still_serves_reads(start, redis, log):
     redis.client.config_set("maxmemory", 0)
     recover(engine)
     assert_one_line_each_way(log, "writes to the store")
+
+
+def test_writes_that_fail_together_each_give_the_cause(start, redis):
+    engine = start({"store": redis.url})
+    assert resumes(engine, 0)
+    transfers = engine.transfers()
+    eventually(lambda: transfers._caretaker.thread.idle)
+    store = transfers._caretaker._store
+    redis.client.config_set("maxmemory", 1)
+    started = time.monotonic()
+    with pytest.raises(OSError, match="maxmemory"):
+        store.probe_writes(4096)
+    assert "maxmemory" in store._place.complaint_since(started)
+    assert store._place.complaint_since(time.monotonic()) == "its adapter gave no cause"
 
 
 def test_newer_format_is_left_untouched(start, redis):

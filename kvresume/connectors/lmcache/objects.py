@@ -188,6 +188,7 @@ class ObjectStore:
             self._hang_up()
         adapter = self._adapter
         self._num_writes += len(items)
+        started = time.monotonic()
         task = adapter.submit_store_task(self._keys(items), self._memories(items))
         result = self._finish(
             adapter.get_store_event_fd(),
@@ -195,7 +196,7 @@ class ObjectStore:
             items,
         )
         if not result.is_successful():
-            raise StoreError(f"a write failed: {self._place.take_complaint()}")
+            raise StoreError(f"a write failed: {self._place.complaint_since(started)}")
 
     def _find_canary(self) -> None:
         if isinstance(self._place, Folder):  # whose files say why they can't be read

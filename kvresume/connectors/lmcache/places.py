@@ -6,6 +6,7 @@ import logging
 import re
 import shutil
 import sys
+import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -42,11 +43,15 @@ class StoreError(OSError):
 class _Complaints(logging.Filter):
     """Adapters log a line for each key that fails, and give the cause nowhere else."""
 
-    last = ""
+    last = ("", 0.0)
+    """With its time. Reading leaves it there, since writes that fail together share a cause."""
+
+    def note(self, text: str) -> None:
+        self.last = text, time.monotonic()
 
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno >= logging.WARNING:
-            self.last = record.getMessage()
+            self.note(record.getMessage())
         return False
 
 
@@ -56,7 +61,7 @@ _complaints = _Complaints()
 def _note_unraisable(report: Any, usual: Callable[[Any], object] = sys.unraisablehook) -> None:
     """The S3 adapter raises in its callbacks, which would print a traceback for each key."""
     if type(report.object).__module__.startswith("awscrt"):
-        _complaints.last = str(report.exc_value)
+        _complaints.note(str(report.exc_value))
     else:
         usual(report)
 
@@ -90,9 +95,11 @@ class Place(ABC):
     def for_saves(self, num_cores: int) -> "Place":
         return self
 
-    def take_complaint(self) -> str:
-        complaint, _complaints.last = _complaints.last, ""
-        return re.sub(r" \(batch[^)]*\)", "", complaint) or "its adapter gave no cause"
+    def complaint_since(self, started: float) -> str:
+        complaint, made_at = _complaints.last
+        if made_at < started:
+            return "its adapter gave no cause"
+        return re.sub(r" \(batch[^)]*\)", "", complaint)
 
     def redact(self, text: str) -> str:
         for secret in self._secrets:
