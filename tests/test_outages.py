@@ -192,6 +192,18 @@ def test_writes_that_fail_together_each_give_the_cause(start, redis):
     assert store._place.complaint_since(time.monotonic()) == "its adapter gave no cause"
 
 
+def test_cause_is_given_when_lmcache_logs_only_errors(start, redis):
+    start({"store": redis.url}).stored_turn(tokens(70))  # so that its adapter's loggers exist
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith("lmcache.v1.distributed.l2_adapters.valkey"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+    engine = start(BUFFER | {"store": redis.url})
+    assert resumes(engine, 1)
+    redis.client.config_set("maxmemory", 1)
+    assert not any(resumes(engine, seed) for seed in range(2, 5))
+    assert "maxmemory" in set_aside(engine)["writes"]
+
+
 def test_newer_format_is_left_untouched(start, redis):
     start({"store": redis.url}).close()
     redis.client.hset("{kvresume}:records", "format", 2)

@@ -85,7 +85,9 @@ class Place(ABC):
             free_finished_clients()
         for name in list(logging.root.manager.loggerDict):
             if name.startswith(_ADAPTERS):
-                logging.getLogger(name).addFilter(_complaints)
+                adapter_log = logging.getLogger(name)
+                adapter_log.setLevel(logging.WARNING)  # whatever LMCACHE_LOG_LEVEL says
+                adapter_log.addFilter(_complaints)
         try:
             return create_l2_adapter(config, host_memory)
         except Exception as error:
