@@ -11,9 +11,10 @@ import aiohttp
 import psutil
 import pytest
 
-from e2e.models import build_llama
-from e2e.serving import cached, reply, serve, tokens
+from e2e.models import FULL, build_llama
+from e2e.serving import Server, cached, reply, serve, tokens
 from e2e.turns import PROMPTS, SCORED, assert_resumes, second_prompt
+from kvresume import launch
 from kvresume.bench.report import summarize
 
 CORES = os.sched_getaffinity(0)
@@ -27,17 +28,8 @@ class TestServing:
     def server(model, uncached, tmp_path_factory):
         scratch = tmp_path_factory.mktemp("serving")
         settings = {"store": str(scratch / "store"), "host_memory": "20MiB"}
-        bound = {"VLLM_CPU_OMP_THREADS_BIND": str(min(CORES))}
-        with serve(model, scratch / "log", settings, **bound) as server:
+        with serve(model, scratch / "log", settings) as server:
             yield server
-
-    @pytest.mark.skipif(len(CORES) < 2, reason="there is only one core")
-    def test_copies_run_beside_the_core_that_vllm_computes_on(self, server):
-        children = psutil.Process(server.process.pid).children(recursive=True)
-        (worker,) = (child for child in children if "Worker" in child.name())
-        assert os.sched_getaffinity(worker.pid) == {min(CORES)}
-        masks = [os.sched_getaffinity(thread.id) for thread in worker.threads()]
-        assert masks.count(CORES - {min(CORES)}) >= 7
 
     def test_small_workload(self, server, uncached):
         before = server.status()
@@ -184,6 +176,21 @@ class TestShortOfMemory:
         summary = json.loads(subprocess.check_output(command))
         assert (summary["prompt_tokens"], summary["cached_tokens"]) == (1420, 407 + 427)
         assert summary["reuse"] == 1
+
+
+@pytest.mark.skipif(len(CORES) < 2, reason="there is only one core")
+def test_copies_run_beside_the_core_that_vllm_computes_on(model, tmp_path):
+    settings = {"store": str(tmp_path / "store"), "host_memory": "20MiB", "status_port": "off"}
+    flags = [*FULL.flags, "--enable-prefix-caching", *launch.connector_flags(settings)]
+    bound, log = {"VLLM_CPU_OMP_THREADS_BIND": str(min(CORES))}, tmp_path / "log"
+    # Not e2e.entry: OpenMP reads its binding when it loads, so a forked worker has none.
+    with launch.vllm_server(str(model), flags, log, bound) as (url, process):
+        Server(url, None, log, process).complete(tokens(300, seed=0))
+        children = psutil.Process(process.pid).children(recursive=True)
+        (worker,) = (child for child in children if "Worker" in child.name())
+        assert os.sched_getaffinity(worker.pid) == {min(CORES)}
+        masks = [os.sched_getaffinity(thread.id) for thread in worker.threads()]
+        assert masks.count(CORES - {min(CORES)}) >= 7  # the threads of a rank, and any they start
 
 
 def test_restarts(model, uncached, tmp_path):
