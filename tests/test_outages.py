@@ -9,7 +9,7 @@ import pytest
 from kvresume.bridge.manifest import object_id
 from kvresume.connectors.directory import calls
 from kvresume.connectors.directory.redis import link, tree
-from kvresume.connectors.lmcache import objects
+from kvresume.connectors.lmcache import objects, places
 from kvresume.connectors.transfers import caretaker, rank
 from tests.rig import servers
 from tests.rig.engine import tokens
@@ -190,6 +190,11 @@ def test_writes_that_fail_together_each_give_the_cause(start, redis):
         store.probe_writes(4096)
     assert "maxmemory" in store._place.complaint_since(started)
     assert store._place.complaint_since(time.monotonic()) == "its adapter gave no cause"
+
+
+def test_empty_complaint_is_no_cause(tmp_path):
+    places._complaints.note("")
+    assert places.Folder(tmp_path).complaint_since(0) == "its adapter gave no cause"
 
 
 def test_cause_is_given_when_lmcache_logs_only_errors(start, redis):

@@ -99,7 +99,7 @@ class Place(ABC):
 
     def complaint_since(self, started: float) -> str:
         complaint, made_at = _complaints.last
-        if made_at < started:
+        if made_at < started or not complaint:
             return "its adapter gave no cause"
         return re.sub(r" \(batch[^)]*\)", "", complaint)
 
