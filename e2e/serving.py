@@ -108,7 +108,7 @@ def restored(answer):
 
 
 @contextmanager
-def serve(model, log, settings=None, flags=FULL.flags, **environment):
+def serve(model, log, settings=None, flags=FULL.flags, entry="e2e.entry", **environment):
     """With no settings, it is an engine with no cache of any kind."""
     port = launch.free_port()
     cache = ["--no-enable-prefix-caching"]
@@ -123,7 +123,5 @@ def serve(model, log, settings=None, flags=FULL.flags, **environment):
         "E2E_FAULT_FILE": str(log.with_name("fault")),
         "PYTHONPATH": str(Path(__file__).parents[1]),
     }
-    with launch.vllm_server(
-        str(model), [*flags, *cache], log, usual | environment, "e2e.entry"
-    ) as own:
+    with launch.vllm_server(str(model), [*flags, *cache], log, usual | environment, entry) as own:
         yield Server(own.url, f"http://127.0.0.1:{port}/status", log, own.process)

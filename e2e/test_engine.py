@@ -11,11 +11,11 @@ import aiohttp
 import psutil
 import pytest
 
-from e2e.models import FULL, build_llama
-from e2e.serving import Server, cached, reply, serve, tokens
+from e2e.models import build_llama
+from e2e.serving import cached, reply, serve, tokens
 from e2e.turns import PROMPTS, SCORED, assert_resumes, second_prompt
-from kvresume import launch
 from kvresume.bench.report import summarize
+from kvresume.launch import API_SERVER
 
 CORES = os.sched_getaffinity(0)
 
@@ -180,13 +180,12 @@ class TestShortOfMemory:
 
 @pytest.mark.skipif(len(CORES) < 2, reason="there is only one core")
 def test_copies_run_beside_the_core_that_vllm_computes_on(model, tmp_path):
-    settings = {"store": str(tmp_path / "store"), "host_memory": "20MiB", "status_port": "off"}
-    flags = [*FULL.flags, "--enable-prefix-caching", *launch.connector_flags(settings)]
-    bound, log = {"VLLM_CPU_OMP_THREADS_BIND": str(min(CORES))}, tmp_path / "log"
+    settings = {"store": str(tmp_path / "store"), "host_memory": "20MiB"}
+    bound = {"VLLM_CPU_OMP_THREADS_BIND": str(min(CORES))}
     # Not e2e.entry: OpenMP reads its binding when it loads, so a forked worker has none.
-    with launch.vllm_server(str(model), flags, log, bound) as (url, process):
-        Server(url, None, log, process).complete(tokens(300, seed=0))
-        children = psutil.Process(process.pid).children(recursive=True)
+    with serve(model, tmp_path / "log", settings, entry=API_SERVER, **bound) as server:
+        server.complete(tokens(300, seed=0))
+        children = psutil.Process(server.process.pid).children(recursive=True)
         (worker,) = (child for child in children if "Worker" in child.name())
         assert os.sched_getaffinity(worker.pid) == {min(CORES)}
         masks = [os.sched_getaffinity(thread.id) for thread in worker.threads()]
