@@ -78,12 +78,12 @@ def test_memory_store_turns_over_pages_of_several_sizes(start, layers):
 
 
 class TestWhatIsStored:
-    def test_of_a_window_only_what_is_live(self, start, store):
+    def test_of_a_window_only_what_its_last_tokens_read(self, start, store):
         engine = start(layers=layouts.window, blocks=64)
         engine.turn(tokens(12 * BLOCK + 3), reply=1)
         (manifest,) = manifests(store)
         assert pages_of(engine, manifest, Kind.FULL) == {13}
-        assert pages_of(engine, manifest, Kind.WINDOW) == {-(-WINDOW // BLOCK) + 1}
+        assert pages_of(engine, manifest, Kind.WINDOW) == {-(-WINDOW // BLOCK) + 2}
 
     def test_a_turn_shares_its_parents_window(self, start, store):
         engine = start(layers=layouts.window, blocks=64)
@@ -94,10 +94,10 @@ class TestWhatIsStored:
         engine = start(layers=layouts.recurrent, blocks=64, max_num_batched_tokens=64)
         engine.turn(tokens(12 * BLOCK + 3), reply=20)
         stored = manifests(store)
-        assert [manifest.num_tokens for manifest in stored] == [192, 195, 214]
-        assert [pages_of(engine, manifest, Kind.RECURRENT) for manifest in stored] == [{1}] * 3
+        assert [manifest.num_tokens for manifest in stored] == [176, 192, 195, 214]
+        assert [pages_of(engine, manifest, Kind.RECURRENT) for manifest in stored] == [{1}] * 4
         state_bytes = (3 * 64 + 2 * 24 * 32) * 4
-        assert engine.status["saved_bytes"] == 3 * 2 * state_bytes + 15 * LAYER_PAGE_BYTES
+        assert engine.status["saved_bytes"] == 4 * 2 * state_bytes + 15 * LAYER_PAGE_BYTES
 
     def test_restore_copies_only_what_the_gpu_lacks(self, start):
         engine = start(layers=layouts.recurrent, blocks=64)
@@ -108,7 +108,7 @@ class TestWhatIsStored:
     def test_old_states_are_evicted_before_the_conversation(self, start, store):
         settings, options = {"store_size": "1MiB"}, {"layers": layouts.recurrent, "blocks": 64}
         engine = start(settings, max_model_len=1024, **options)
-        prompt = first = engine.stored_turn(tokens(20))
+        prompt = first = engine.stored_turn(tokens(20))  # its prompt's end is kept for a follow-up
         for _ in range(24):
             prompt = engine.stored_turn(prompt + tokens(15))
         status = engine.status
@@ -118,7 +118,7 @@ class TestWhatIsStored:
         assert engine.resumed_at(engine.turn(prompt)) == len(prompt) - 6
         assert not any(engine.status["recomputed"].values())
         engine.clear_gpu()
-        assert engine.resumed_at(engine.turn(first)) == 0
+        assert engine.resumed_at(engine.turn(first)) == 20
 
 
 class TestBranches:

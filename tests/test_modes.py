@@ -106,15 +106,31 @@ class TestDrafts:
         assert engine.model.rejected_drafts > 0 < engine.model.accepted_drafts
 
     @each([layouts.recurrent, layouts.exporting, layouts.ring, layouts.mixture])
-    def test_states_resume_at_the_prompts_last_edge(self, start, log, layers, asynchronous):
+    def test_states_resume_at_the_prompts_end(self, start, log, layers, asynchronous):
         engine = start(layers=layers, blocks=64, drafts=3, asynchronous=asynchronous)
-        prompt = engine.stored_turn(tokens(EDGE + 5), reply=40)
-        request = engine.turn(prompt, reply=10)
-        assert engine.resumed_at(request) == EDGE
-        engine.clear_gpu()
-        assert engine.resumed_at(engine.turn([*request.all_token_ids, 1])) == EDGE + 3 * BLOCK
-        assert not engine.status["layout"]["exact"]
+        for end in range(EDGE - 2, EDGE + 3):
+            prompt = engine.stored_turn(tokens(end, seed=end), reply=9)[:end] + tokens(9, seed=1)
+            request = engine.turn(prompt)
+            assert engine.resumed_at(request) == engine.restored[request.request_id] == end
+        layout = engine.status["layout"]
+        assert (layout["exact"], layout["exact_prompts"]) == (False, True)
         assert len(log.lines("only at block edges")) == 1
+
+    @each([layouts.recurrent, layouts.exporting, layouts.ring, layouts.mixture])
+    def test_states_resume_at_the_replys_last_edge(self, start, layers, asynchronous):
+        engine = start(layers=layers, blocks=64, drafts=3, asynchronous=asynchronous)
+        for reply in range(26, 45, 3):
+            request = engine.turn(engine.stored_turn(tokens(EDGE + 5, seed=reply), reply=reply))
+            edge = (EDGE + 4 + reply) // BLOCK * BLOCK
+            assert engine.resumed_at(request) == engine.restored[request.request_id] == edge
+        assert engine.model.rejected_drafts > 0 < engine.model.accepted_drafts
+
+    def test_prompt_whose_last_step_runs_drafts_has_no_checkpoint_there(self, start, asynchronous):
+        """vLLM pads a first step of one token with drafts."""
+        engine = start(layers=layouts.recurrent, blocks=64, drafts=3, asynchronous=asynchronous)
+        prompt = [*engine.stored_turn(tokens(EDGE + 5), reply=1)[: EDGE + 5], 1]
+        engine.stored_turn(prompt)
+        assert engine.resumed_at(engine.turn([*prompt, 2, 3])) == EDGE + 5
 
 
 def test_tail_is_captured_after_the_drafter_has_written_it(start):

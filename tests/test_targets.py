@@ -52,6 +52,14 @@ def test_restore_without_the_ring_would_be_caught(start, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_with_drafts_they_resume_at_the_prompts_last_edge(start, name):
-    engine, edge = start_target(start, name, drafts=3, blocks=28)
-    assert engine.resumed_at(engine.turn(engine.stored_turn(tokens(edge + 30)))) == edge
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_with_drafts_they_resume_at_the_prompts_exact_end(start, name, asynchronous):
+    engine, edge = start_target(start, name, drafts=3, blocks=32, asynchronous=asynchronous)
+    prompt = tokens(edge + 30)
+    engine.stored_turn(prompt)
+    for added_tokens in (7, 9, 6):  # so the ends are at different places in a pool of four
+        request = engine.turn(prompt + tokens(added_tokens, seed=added_tokens), reply=8)
+        assert engine.resumed_at(request) == engine.restored[request.request_id] == len(prompt)
+        prompt = request.prompt_token_ids
+        engine.clear_gpu()
+    assert engine.model.accepted_drafts > 0

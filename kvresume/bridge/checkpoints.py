@@ -1,7 +1,8 @@
-"""Chooses the token counts at which a request is checkpointed.
+"""Follows a request through its prompt and its reply, and says when to checkpoint it.
 
-The engine reports each chunk of a prompt and each request's end, and gets ``Cut``s back. For each
-one it reads the request's tokens and blocks, and calls ``Checkpoints.save``.
+``points.py`` chooses the places in the prompt. The engine reports each chunk of a prompt and each
+request's end, and gets ``Cut``s back. For each one it reads the request's tokens and blocks, and
+calls ``Checkpoints.save``.
 """
 
 from collections.abc import Mapping
@@ -9,8 +10,10 @@ from dataclasses import dataclass, field, replace
 
 from kvresume.bridge.keys import Prompt
 from kvresume.bridge.layout import NULL_BLOCK, Kind, Layout, Tables
+from kvresume.bridge.points import Point, Role
 from kvresume.bridge.request import Request
 from kvresume.bridge.save import Save, Saves, Tails
+from kvresume.bridge.turns import NEAR_TOKENS
 
 States = Mapping[int, int]
 """By group: the block that holds a recurrent state which the engine has set aside."""
@@ -25,6 +28,8 @@ class Chunk:
     prompt_tokens: int
     states: Mapping[int, States]
     """The states that the step sets aside, by token count."""
+    has_drafts: bool = False
+    """The step also runs drafts, which a state takes in."""
 
 
 @dataclass(frozen=True)
@@ -58,16 +63,34 @@ class Checkpoints:
         self._running_is_spare = running_is_spare
         self._recurrent = {i for i, g in enumerate(layout.groups) if g.kind is Kind.RECURRENT}
 
+    def next_stop(self, request: Request, start_tokens: int) -> int | None:
+        """The next token count at which one of the request's steps should end."""
+        stops = (point.num_tokens for point in self._points(request) if point.needs_stop)
+        return min((stop for stop in stops if stop > start_tokens), default=None)
+
     def in_chunk(self, request: Request, chunk: Chunk) -> list[Cut]:
         """Ask before the step runs: it is the last in which the request holds all these blocks."""
-        if not (request.run and request.conversation.hints.stores):
-            return []
-        edges = self._edges(chunk, request.run.branch_tokens)
-        cuts = [Cut(edge, Tails.PINNED, chunk.states.get(edge, {})) for edge in edges]
-        # Chat templates often rewrite the reply, so the prompt needs a checkpoint of its own.
-        if chunk.end == chunk.prompt_tokens and self._layout.is_exact:
-            cuts.append(Cut(chunk.end, Tails.REWRITTEN))
-        return cuts
+        assert request.run
+        saved_tokens = request.run.saved_tokens
+        points = [point for point in self._points(request) if point.num_tokens > saved_tokens]
+        cuts = {cut.num_tokens: cut for point in points if (cut := self._cut(point, chunk))}
+        # The engine may have run past a stop, or have had that point in its own cache.
+        ends = [point.num_tokens for point in points if point.role is Role.END]
+        if ends and max(cuts, default=0) < min(ends):
+            last = self._cut(Point(chunk.prompt_tokens, Role.END), chunk)
+            cuts |= {last.num_tokens: last} if last else {}
+        return [cuts[num_tokens] for num_tokens in sorted(cuts)]
+
+    def in_reply(self, request: Request, kv_tokens: int) -> Cut | None:
+        """The last edge that the reply has crossed, where the engine leaves an exact state."""
+        run, layout = request.run, self._layout
+        if not run or layout.needs_edges or not request.saves_reply:
+            return None
+        edge = kv_tokens - kv_tokens % layout.edge_tokens
+        if edge <= run.reply_edge_tokens:
+            return None
+        run.reply_edge_tokens = edge
+        return Cut(edge, Tails.PINNED)
 
     def at_end(self, request: Request, ending: Ending, tails: Tails) -> Cut | None:
         run, layout = request.run, self._layout
@@ -75,12 +98,19 @@ class Checkpoints:
             return None
         if self._running_is_spare:
             run.saved_tokens = 0
+        prompt_tokens, kv_tokens = request.turn.prompt_tokens, ending.kv_tokens
+        trim_tokens = request.forecast.reply_trim_tokens if kv_tokens >= prompt_tokens else 0
         if not layout.has_state:
-            return Cut(ending.kv_tokens, tails)
+            if trim_tokens is None:  # only whole pages, in case the prompt's were lost
+                kv_tokens = prompt_tokens - max(request.forecast.rewrites)
+                kv_tokens -= kv_tokens % layout.boundary_tokens
+            elif kv_tokens - trim_tokens > prompt_tokens:
+                kv_tokens -= trim_tokens
+            return Cut(max(kv_tokens, 0), tails)
         # A state takes in the steps in flight too, of which only the first has a known token.
         if layout.is_exact and ending.computed_tokens <= ending.known_tokens:
-            return Cut(ending.computed_tokens, tails)
-        return None
+            return None if trim_tokens is None else Cut(ending.computed_tokens, tails)
+        return self.in_reply(request, kv_tokens)
 
     def save(
         self,
@@ -115,26 +145,32 @@ class Checkpoints:
             run.saved_tokens = len(save.prompt.tokens)
         return save
 
-    def _edges(self, chunk: Chunk, branch_tokens: int) -> list[int]:
-        """The checkpoints inside the prompt that this chunk can supply.
-
-        One is where the prompt branches off a known one. A state can't be wound back, so the last
-        edge gets one too: it serves a retry, and a chat template that rewrites the prompt's end.
-        """
-        size = self._layout.edge_tokens
-        wanted = set()
-        if not self._layout.resumes_anywhere:
-            wanted.add(branch_tokens // size * size)
-        if self._layout.has_state:
-            last = (chunk.prompt_tokens - 1) // size * size
-            wanted.add(last)
-            if self._recurrent and not self._layout.is_exact:
-                wanted.add(last - size)  # with a drafter, vLLM may keep this one instead
+    def _points(self, request: Request) -> list[Point]:
+        """Those that add to the checkpoint that it started from, and can be had now."""
+        stored_tokens = request.stored_tokens
+        if not request.conversation.hints.stores:
+            return []
         return [
-            edge
-            for edge in sorted(wanted)
-            if chunk.start < edge <= chunk.end
-            and chunk.states.get(edge, {}).keys() == self._recurrent
-            # A step that starts inside a block and runs past it leaves the old state there.
-            and not (self._recurrent and edge - size < chunk.start and edge < chunk.end)
+            point
+            for point in request.points
+            if point.num_tokens > stored_tokens + NEAR_TOKENS * (point.role is Role.MESSAGE)
+            and (point.role is Role.END or not point.needs_stop or self._saves.has_spare_slot)
         ]
+
+    def _cut(self, point: Point, chunk: Chunk) -> Cut | None:
+        layout, num_tokens, size = self._layout, point.num_tokens, self._layout.edge_tokens
+        if not layout.has_state:
+            is_due = num_tokens == chunk.end or (num_tokens < chunk.end and not point.needs_stop)
+            is_full = num_tokens + -num_tokens % size <= chunk.end
+            return Cut(num_tokens, Tails.PINNED if is_full else Tails.REWRITTEN) if is_due else None
+        if not chunk.start < num_tokens <= chunk.end:
+            return None
+        states = chunk.states.get(num_tokens, {})
+        # A step that starts inside a block and runs past it leaves the old state there.
+        is_stale = self._recurrent and num_tokens - size < chunk.start and num_tokens < chunk.end
+        if not num_tokens % size and states.keys() == self._recurrent and not is_stale:
+            return Cut(num_tokens, Tails.PINNED, states)
+        is_wanted = point.needs_stop or point.role is Role.END
+        if is_wanted and num_tokens == chunk.end and not chunk.has_drafts:
+            return Cut(num_tokens, Tails.REWRITTEN)
+        return None

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from kvresume.bridge.accounting import Counters
+from kvresume.bridge.habits import OWN_TURNS, Habit, Habits
 from kvresume.bridge.hints import Hints
 from kvresume.bridge.keys import Prompt, digest
 from kvresume.bridge.layout import Layout
@@ -18,37 +19,15 @@ from kvresume.bridge.manifest import Checkpoint
 from kvresume.bridge.messages import Claim, Expect, Forget, Phase
 from kvresume.bridge.outbox import Outbox
 from kvresume.bridge.returns import Returns
+from kvresume.bridge.turns import END_TOKENS, NEAR_TOKENS, Parting, Turn, Turns, Way
 
 MAX_CONVERSATIONS = 2048
 MAX_KEPT_SHARE = 0.25
 """The part of the store that all ``keep_seconds`` hints together may keep."""
-FIRST_SLACK_TOKENS = 8
-"""A chat template may rewrite a prompt's end. More would merge short prompts that start alike."""
-SLACK_TOKENS = 128
-_SAMPLE_TOKENS = 256
+SPARE_SECONDS = 1e6
+"""What is kept just in case ranks as if it were due this much later, so it is evicted first."""
 _OWN_GAPS = 8
-
-
-@dataclass(frozen=True)
-class _Fingerprint:
-    """Recognises the prompts that extend one, at a cost that doesn't grow with its length."""
-
-    num_tokens: int
-    last_token: int
-    sample: int
-
-    @classmethod
-    def of(cls, tokens: list[int], num_tokens: int) -> "_Fingerprint":
-        spread = tokens[: num_tokens : num_tokens // _SAMPLE_TOKENS + 1]
-        end = tokens[max(num_tokens - _SAMPLE_TOKENS, 0) : num_tokens]
-        return cls(num_tokens, end[-1], hash((*spread, *end)))
-
-    def leads_to(self, tokens: list[int]) -> bool:
-        return (
-            self.num_tokens <= len(tokens)
-            and tokens[self.num_tokens - 1] == self.last_token
-            and self == _Fingerprint.of(tokens, self.num_tokens)
-        )
+_MAX_SUSPECTS = 64
 
 
 @dataclass(eq=False)
@@ -61,10 +40,12 @@ class Conversation:
     """What users see in ``explain``, on the page and in ``store list``."""
     scope: object
     """Its session id, salt and adapter, which all its requests have in common."""
-    fingerprint: _Fingerprint
+    turns: Turns
     expect: Expect
     turn: int = 0
     gaps: deque[float] = field(default_factory=lambda: deque(maxlen=_OWN_GAPS))
+    habit: Habit = field(default_factory=lambda: Habit(OWN_TURNS))
+    has_spares: bool = False
     ended_at: float = 0.0
     hints: Hints = field(default_factory=Hints)
     priority: int = 0
@@ -81,6 +62,15 @@ class Conversation:
         return Claim(self.id, self.turn)
 
     @property
+    def spare_claim(self) -> Claim:
+        """Its spare checkpoints rank apart from the others, under a number of their own."""
+        return Claim(-1 - self.id, self.turn)
+
+    @property
+    def latest(self) -> Turn:
+        return self.turns.turns[-1]
+
+    @property
     def is_warm(self) -> bool:
         return 2 * self.hit_tokens >= self.known_tokens
 
@@ -88,6 +78,10 @@ class Conversation:
 def _own_name(text: str) -> str:
     """32 hex digits. The last 8 are a hash of the others, which tells them from a client's UUID."""
     return text[:24] + digest(text[:24])[:4].hex()
+
+
+def _stem_tokens(tokens: list[int], slack_tokens: int) -> int:
+    return max(len(tokens) - slack_tokens, (len(tokens) + 1) // 2)
 
 
 class Conversations:
@@ -116,6 +110,7 @@ class Conversations:
         self._kept: dict[Conversation, None] = {}
         self.num_active = 0
         self.returns = Returns()
+        self.habits = Habits(layout)
         self.warm: dict[Conversation, None] = {}
         """The conversations with a place in the store. ``WarmSet`` removes those that lose it."""
 
@@ -125,30 +120,14 @@ class Conversations:
     def arrive(self, prompt: Prompt, hints: Hints, priority: int, now: float) -> Conversation:
         tokens, scope = prompt.tokens, (prompt.conversation, prompt.salt, prompt.adapter)
         alike = [one for one in self._idle.values() if one.scope == scope]
-        extended = (one for one in alike if one.fingerprint.leads_to(tokens))
-        found = max(extended, key=lambda one: one.fingerprint.num_tokens, default=None)
-        slack_tokens = SLACK_TOKENS if found else FIRST_SLACK_TOKENS
-        fingerprint = _Fingerprint.of(
-            tokens, max(len(tokens) - slack_tokens, (len(tokens) + 1) // 2)
-        )
-        if found:
-            del self._idle[found.id]
-            self._kept.pop(found, None)
-            found.turn += 1
-            found.gaps.append(now - found.ended_at)
-            found.known_tokens = min(found.num_tokens, len(tokens))
-            if fingerprint.num_tokens > found.fingerprint.num_tokens:
-                found.fingerprint = fingerprint
-            self.returns.returned(
-                found.turn, now - found.ended_at, len(tokens) - found.prompt_tokens
-            )
-            self._counters.returns += 1
-        else:
-            number = next(self._ids)
-            name = prompt.conversation or _own_name(digest(self._name_seed, number).hex())
-            self._names[name] += 1
-            expect = Expect(number, Phase.WAITING, now)
-            found = Conversation(number, name, scope, fingerprint, expect)
+        template_tokens = self.habits.template_tokens(tokens)
+        found = self._continued(alike, tokens, template_tokens, now)
+        if found is None:
+            self._suspect(alike, tokens)
+            # More slack would merge short prompts that only start alike.
+            stem_tokens = _stem_tokens(tokens, max(template_tokens, NEAR_TOKENS))
+            turns = Turns([Turn(tokens, stem_tokens, template_tokens)])
+            found = self._new(prompt.conversation, scope, turns, now)
             found.known_tokens = len(tokens)
             self.returns.started()
             if prompt.conversation and alike:  # a rewritten history, or a sub-agent
@@ -159,6 +138,62 @@ class Conversations:
         self.num_active += 1
         self.wait(found, now)
         return found
+
+    def _continued(
+        self, alike: list[Conversation], tokens: list[int], template_tokens: int, now: float
+    ) -> Conversation | None:
+        """The conversation that the prompt goes on with, or a new branch of one."""
+        matches = [
+            (turn.stem.num_tokens, turn is one.latest, turn, one)
+            for one in alike
+            if (turn := one.turns.deepest(tokens))
+            # Many conversations can start with one prompt, so to repeat it is no way back.
+            and (turn is one.latest or len(tokens) > turn.prompt_tokens)
+        ]
+        if not matches:
+            return None
+        stem_tokens, is_latest, deepest, old = max(matches, key=lambda match: match[:2])
+        earlier, common_tokens, parting = old.turns.parting(deepest, tokens)
+        stem_tokens = max(stem_tokens, _stem_tokens(tokens, END_TOKENS))
+        turn = Turn(tokens, stem_tokens, template_tokens)
+        turns = old.turns.then(earlier, common_tokens, parting, turn)
+        if is_latest:
+            found, found.turns = self._idle.pop(old.id), turns
+            self._kept.pop(found, None)
+            found.known_tokens = min(found.num_tokens, len(tokens))
+        else:
+            found = self._branch(old, turns, now)
+            found.known_tokens = common_tokens
+        found.turn += 1
+        found.gaps.append(now - old.ended_at)
+        self.habits.learn(found.habit, earlier, parting)
+        self.returns.returned(found.turn, now - old.ended_at, len(tokens) - old.prompt_tokens)
+        self._counters.returns += 1
+        return found
+
+    def _branch(self, old: Conversation, turns: Turns, now: float) -> Conversation:
+        """The old branch becomes spare, and not dead: it may be a parent that waits for a fork."""
+        branch = self._new(old.name, old.scope, turns, now)
+        branch.turn, branch.habit, branch.shared_tokens = old.turn, old.habit, old.shared_tokens
+        branch.gaps.extend(old.gaps)
+        if old in self.warm:
+            self.warm[branch] = self.warm.pop(old)
+        self._expect(old, replace(old.expect, doubt_seconds=SPARE_SECONDS))
+        return branch
+
+    def _new(self, name: str | None, scope: object, turns: Turns, now: float) -> Conversation:
+        number = next(self._ids)
+        name = name or _own_name(digest(self._name_seed, number).hex())
+        self._names[name] += 1
+        return Conversation(number, name, scope, turns, Expect(number, Phase.WAITING, now))
+
+    def _suspect(self, alike: list[Conversation], tokens: list[int]) -> None:
+        """A rewrite that is too long to recognise the conversation by can still be learnt."""
+        for turn in (one.latest for one in alike[: -_MAX_SUSPECTS - 1 : -1]):
+            if turn.kv_tokens < len(tokens) and turn.starts_like(tokens):
+                dropped_tokens = max(turn.prompt_tokens - turn.common_tokens(tokens), 0)
+                self.habits.suspect(Parting(Way.REWROTE, dropped_tokens))
+                return
 
     def inherit_name(self, conversation: Conversation, checkpoint: Checkpoint) -> None:
         """Name a conversation that is new to this engine after a checkpoint that it extends.
@@ -186,6 +221,11 @@ class Conversations:
             self.warm[conversation] = None
         self._expect(conversation, self._next_turn(conversation, Phase.RUNNING, now))
 
+    def keep_spares(self, conversation: Conversation) -> None:
+        """Call before a checkpoint is claimed as spare."""
+        conversation.has_spares = True
+        self._expect_spares(conversation)
+
     def end(self, conversation: Conversation, num_tokens: int, now: float) -> None:
         """Call before the reply's checkpoint begins, whose eviction score depends on this."""
         self.num_active -= 1
@@ -197,6 +237,7 @@ class Conversations:
         until = max(now + self.returns.patience_seconds(conversation.gaps), kept_until)
         expect = self._next_turn(conversation, Phase.IDLE, now)
         self._expect(conversation, replace(expect, until=until, kept_until=kept_until))
+        self._expect_spares(conversation)
         self._idle[conversation.id] = conversation
         if len(self._idle) > MAX_CONVERSATIONS:
             self._forget(self._idle.popitem(last=False)[1], has_ended=False)
@@ -225,11 +266,20 @@ class Conversations:
         conversation.expect = expect
         self._tell(expect)
 
+    def _expect_spares(self, conversation: Conversation) -> None:
+        if conversation.has_spares:
+            own, number = conversation.expect, conversation.spare_claim.conversation
+            self._outbox.directory.append(
+                Expect(number, own.phase, own.due, SPARE_SECONDS, own.until)
+            )
+
     def _forget(self, conversation: Conversation, *, has_ended: bool) -> None:
         self._drop_name(conversation)
         self.warm.pop(conversation, None)
         self._kept.pop(conversation, None)
         self._tell(Forget(conversation.id, has_ended))
+        if conversation.has_spares:
+            self._outbox.directory.append(Forget(conversation.spare_claim.conversation, has_ended))
 
     def _drop_name(self, conversation: Conversation) -> None:
         self._names[conversation.name] -= 1

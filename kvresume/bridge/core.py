@@ -1,6 +1,6 @@
 """The bridge's parts put together, and the life of a request from ``arrive`` to ``close``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from kvresume.bridge.admission.fairness import TICK_SECONDS, LimitedBackfill
 from kvresume.bridge.admission.queue import Queue
 from kvresume.bridge.admission.warm_set import WarmSet
 from kvresume.bridge.checkpoints import Checkpoints, Cut, Ending
+from kvresume.bridge.claims import renewed_claims
 from kvresume.bridge.conversations import Conversations
 from kvresume.bridge.costs import MIN_PREFILL_TOKENS
 from kvresume.bridge.explain.explainer import Explainer
@@ -29,6 +30,7 @@ from kvresume.bridge.messages import (
     WorkerReport,
 )
 from kvresume.bridge.outbox import MeasureHit, Outbox, Purpose
+from kvresume.bridge.points import Points
 from kvresume.bridge.questions import Questions
 from kvresume.bridge.reasons import Reason
 from kvresume.bridge.request import Request, Run
@@ -45,6 +47,8 @@ class Setup:
     capture_slots: int
     can_capture_before_reuse: bool
     """A worker gets a step's jobs before anything writes to a block that the step has reused."""
+    min_last_chunk_tokens: int | None
+    """How close to a prompt's end the engine can be made to end a step, or None if it can't."""
     store_blocks: Callable[[], int]
     store_is_lasting: bool
     """If not, the store is the workers' host memory."""
@@ -87,6 +91,7 @@ class Bridge:
         # Ranks share a store, but not their host memory.
         writers = layout.writers if setup.store_is_lasting else None
         self.saves = Saves(layout, setup.capture_slots, writers, outbox, counters)
+        self._points = Points(layout, setup.min_last_chunk_tokens)
         self.checkpoints = Checkpoints(layout, self.saves, running_is_spare=setup.running_is_spare)
         self.queue = Queue(api, outbox, counters, enforce=setup.enforce_admission)
         self._questions = Questions(setup.lookup_timeout_seconds, outbox, counters)
@@ -117,12 +122,23 @@ class Bridge:
     # A request's life.
 
     def arrive(
-        self, request_id: str, handle: Any, prompt: Prompt, hints: Hints, priority: int, now: float
+        self,
+        request_id: str,
+        handle: Any,
+        prompt: Prompt,
+        hints: Hints,
+        priority: int,
+        stop_tokens: Collection[int],
+        now: float,
     ) -> Request:
         """The caller goes on to ``enqueue`` the request."""
         conversation = self.conversations.arrive(prompt, hints, priority, now)
         record = Record(request_id, conversation, conversation.turn, len(prompt.tokens), now)
-        request = self.requests[request_id] = Request(request_id, handle, conversation, record)
+        turn = conversation.latest
+        forecast = self.conversations.habits.forecast(conversation.habit, turn)
+        points = self._points.of(prompt, turn, forecast, stop_tokens) if hints.stores else []
+        request = Request(request_id, handle, conversation, record, turn, forecast, points)
+        self.requests[request_id] = request
         explainer = self._explainer
         explainer.latest_arrival += 1
         self._outbox.explain(
@@ -151,8 +167,19 @@ class Bridge:
         self.restores.admit(restore)
         self.conversations.run(request.conversation, restore.cached_tokens, now)
         prefill_tokens = 0 if has_output else len(restore.prompt.tokens) - restore.cached_tokens
-        request.run = Run(restore.prompt.namespace, now, prefill_tokens, branch_tokens)
+        request.run = Run(
+            restore.prompt.namespace,
+            now,
+            prefill_tokens,
+            branch_tokens,
+            stored_tokens=restore.selected_tokens,
+            reply_edge_tokens=len(restore.prompt.tokens),
+        )
+        request.points += self._points.branch(branch_tokens)
         if not request.was_admitted:
+            self._outbox.directory += renewed_claims(
+                request, restore.prompt, self.conversations, self._setup.layout
+            )
             request.was_admitted = True
             request.restored_tokens = restore.restored_tokens
             request.store_tokens = restore.store_tokens
@@ -171,10 +198,13 @@ class Bridge:
         else:
             self.admission.invalidate()
             self.admission.expect_room(now)
+        request.turn.replied(ending.reply, ending.kv_tokens)
         self.conversations.end(request.conversation, ending.known_tokens, now)
         self._counters.generated_tokens += len(ending.reply)
         explain, record = self._outbox.explain, request.record
         explain(self._explainer.ended, record, ending.reply, ending.kv_tokens, now)
+        if request.forecast.reply_trim_tokens is None:
+            explain(record.reply_skipped)
         is_wanted = self._setup.can_capture_before_reuse and self.queue.since
         return self.checkpoints.at_end(request, ending, Tails.REUSED if is_wanted else Tails.PINNED)
 

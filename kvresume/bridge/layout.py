@@ -8,6 +8,8 @@ from enum import StrEnum
 NULL_BLOCK = 0
 """What a block table holds where the request has no block."""
 _UNPAGED_BOUNDARY_TOKENS = 128
+REWRITE_TOKENS = 16
+"""The first rewrite of up to this many of a prompt's last tokens costs at most a block more."""
 
 Tables = Sequence[Sequence[int]]
 """A request's block ids by group."""
@@ -83,11 +85,13 @@ class Layout:
     page_bytes: tuple[tuple[int, ...], ...]
     """By rank, then by group. It is 0 where a pipeline stage has none of the group's layers."""
     is_exact: bool = True
-    """Checkpoints can end at any token. If not, only where the engine sets its states aside."""
+    """A checkpoint can end at any token of a prompt or a reply."""
     writers: Writers = None
     """Set if some ranks should have identical pages, as with MLA."""
     min_run_tokens: int = 1
     """How many of a prompt's last tokens a restore must leave to the model."""
+    needs_edges: bool = False
+    """Even in a prompt, a checkpoint can end only at an edge. If not, drafts make it inexact."""
 
     @property
     def num_ranks(self) -> int:
@@ -113,6 +117,11 @@ class Layout:
         """At multiples of this the engine can set a recurrent state aside, and a ring is spent."""
         return math.lcm(*(g.block_tokens for g in self.groups if g.kind is not Kind.RING))
 
+    @property
+    def is_coarse(self) -> bool:
+        """A prompt that finds no checkpoint at its very token can lose more than a few tokens."""
+        return not self.resumes_anywhere or self.boundary_tokens > REWRITE_TOKENS
+
     def spent_rings(self, num_tokens: int) -> tuple[int, ...]:
         """At an edge a ring holds only tokens that a checkpoint doesn't need, or doesn't cover."""
         rings = (index for index, group in enumerate(self.groups) if group.kind is Kind.RING)
@@ -125,17 +134,19 @@ class Layout:
     def held_from(self, tables: Tables, num_tokens: int) -> list[int] | None:
         """Where a checkpoint's pages start in each block table, or None if a live one is gone.
 
-        A window is kept from the last boundary's on where it can be, so that the checkpoint also
+        A window is kept from an earlier boundary's on where it can be, so that the checkpoint also
         serves a retry, and a prompt that differs in the last few tokens.
         """
-        boundary = (num_tokens - 1) // self.boundary_tokens * self.boundary_tokens
+        boundary = max(num_tokens - REWRITE_TOKENS, 0)
+        boundary -= boundary % self.boundary_tokens
         held_from = []
         for group, table in zip(self.groups, tables, strict=True):
             live = group.live_blocks(num_tokens)
             if len(table) < live.stop or NULL_BLOCK in table[live.start : live.stop]:
                 return None
             first = live.start if group.is_state else group.live_blocks(boundary).start
-            held_from.append(live.start if NULL_BLOCK in table[first : live.start] else first)
+            gone = (block + 1 for block in range(first, live.start) if table[block] == NULL_BLOCK)
+            held_from.append(max(gone, default=first))
         return held_from
 
     def shared_blocks(self, held_from: Sequence[int], parent_tokens: int) -> list[int]:

@@ -117,6 +117,17 @@ class PlanSave:
 
 
 @dataclass(frozen=True)
+class Retain:
+    """Claim the checkpoints that end at these token counts of the prompt, and mark them as used."""
+
+    prompt: Prompt
+    ends: list[int]
+    claim: Claim
+    before_turn: int
+    """The conversation's claims of earlier turns end."""
+
+
+@dataclass(frozen=True)
 class Publish:
     save_id: int
     pages: list[list[list[Page]]]
@@ -129,7 +140,7 @@ class Abandon:
 
 
 DirectoryCommand = (
-    Expect | Forget | Lookup | Revalidate | Release | Drop | PlanSave | Publish | Abandon
+    Expect | Forget | Lookup | Revalidate | Release | Drop | Retain | PlanSave | Publish | Abandon
 )
 
 # From the directory.

@@ -131,5 +131,7 @@ def _losses(
     yield evicted, min(overlap.saved_tokens, same_tokens), ""
     if overlap.saved.why_not:
         yield Reason.EVICTED_FROM_GPU, same_tokens, f"not stored: {overlap.saved.why_not}"
+    elif overlap.saved.lacks_reply:
+        yield Reason.EVICTED_FROM_GPU, same_tokens, "not stored: earlier replies weren't sent back"
     elif overlap.was_saving:
         yield Reason.NOT_YET_SAVED, same_tokens, ""

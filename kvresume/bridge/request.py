@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from kvresume.bridge.conversations import Conversation
 from kvresume.bridge.explain.history import Record
+from kvresume.bridge.habits import Forecast
+from kvresume.bridge.points import Point
+from kvresume.bridge.turns import Turn
 
 if TYPE_CHECKING:
     from kvresume.bridge.restore import Restore
@@ -20,6 +23,10 @@ class Run:
     prefill_tokens: int
     branch_tokens: int
     """Where its prompt branches off one that is stored or on the GPU."""
+    stored_tokens: int
+    """The length of the checkpoint that it had selected."""
+    reply_edge_tokens: int
+    """Its reply's edges up to here need no further checkpoint."""
     was_scheduled: bool = False
     """Until then, its blocks may be waiting for another connector's load."""
     saved_tokens: int = 0
@@ -38,6 +45,10 @@ class Request:
     conversation: Conversation
     record: Record
     """Only the explaining thread reads or writes the record."""
+    turn: Turn
+    forecast: Forecast
+    points: list[Point]
+    """Where to checkpoint its prompt."""
     restore: "Restore | None" = None
     run: Run | None = None
     order: tuple[int, int] = (0, 0)
@@ -49,3 +60,13 @@ class Request:
     """At its first admission, as its response reports."""
     store_tokens: int = 0
     """The part of the restored tokens that came from the store."""
+
+    @property
+    def stored_tokens(self) -> int:
+        if self.run:
+            return self.run.stored_tokens
+        return self.restore.selected_tokens if self.restore else 0
+
+    @property
+    def saves_reply(self) -> bool:
+        return self.conversation.hints.stores and self.forecast.reply_trim_tokens is not None

@@ -143,6 +143,11 @@ class Saves:
         self._free_slots = list(range(num_slots))
         self._stepped_at = self._stepping_seconds = 0.0
 
+    @property
+    def has_spare_slot(self) -> bool:
+        """Half of the slots are kept for the ends of prompts, which can't do without one."""
+        return 2 * (len(self._free_slots) - 1) >= self._num_slots
+
     def _move(self, save: Save, event: Event, now: float) -> None:
         before = save.state
         assert event in MOVES[before], f"a save that is {before} can't {event}"
@@ -173,8 +178,8 @@ class Saves:
         """
         assert request.run
         layout, groups, num_tokens = self._layout, self._layout.groups, len(prompt.tokens)
-        if tails is Tails.REUSED and 2 * (len(self._free_slots) - 1) < self._num_slots:
-            tails = Tails.PINNED  # half of the slots are kept for prompts, which have no choice
+        if tails is Tails.REUSED and not self.has_spare_slot:
+            tails = Tails.PINNED
         captured = [
             index
             for index, group in enumerate(groups)

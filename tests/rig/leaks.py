@@ -21,7 +21,7 @@ def check_side_is_empty(engine):
         (
             side.pins._saves,
             side.ledger and side.ledger._entries,
-            side._prefilling,
+            side.progress.prefilling,
             side.resets.restore_blocks.copies,
         )
     )

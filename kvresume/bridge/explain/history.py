@@ -29,6 +29,7 @@ class Saved:
     num_pending: int = 0
     why_not: str | None = None
     """Why its last checkpoint wasn't stored whole."""
+    lacks_reply: bool = False
 
 
 @dataclass(eq=False)
@@ -59,6 +60,9 @@ class Record:
 
     def save_began(self) -> None:
         self.saved.num_pending += 1
+
+    def reply_skipped(self) -> None:
+        self.saved.lacks_reply = True
 
     def save_ended(self, now: float, outcome: SaveOutcome, num_tokens: int) -> None:
         """``num_tokens`` is 0 if there was room for only part of the checkpoint."""

@@ -18,7 +18,7 @@ from kvresume.bridge.manifest import (
     Page,
     encode_manifest,
 )
-from kvresume.bridge.messages import Claim, PlanSave
+from kvresume.bridge.messages import Claim, PlanSave, Retain
 from kvresume.connectors.directory.chains import ChainError, Chains
 from kvresume.connectors.directory.search import Match, Search
 from kvresume.connectors.directory.sizes import Sizes
@@ -151,6 +151,12 @@ class Directory:
             return [], 0
         return self.tree.chain(last.head.id), last.num_tokens
 
+    def retain(self, prefixes: Prefixes, command: Retain) -> None:
+        self.updates.flush(self.tree)
+        ends = [self._end(prefixes, end) for end in command.ends]
+        for head in self.tree.ending_at(ends, has_state=self._layout.has_state):
+            self.tree.reuse(head.id, command.claim, command.before_turn, is_whole=True)
+
     def plan(
         self, manifest_id: bytes, prefixes: Prefixes, save: PlanSave
     ) -> Plan | Overlap | SaveOutcome:
@@ -263,7 +269,7 @@ class Directory:
             start_tokens == num_tokens and not any(blocks)
         )
         if longest and is_stored:
-            head, before_turn = longest.head, self._superseded_before(save.claim)
+            head, before_turn = longest.head, save.claim.turn or 0
             self.tree.reuse(
                 head.id, save.claim, before_turn, is_whole=head.num_tokens <= num_tokens
             )
@@ -299,7 +305,7 @@ class Directory:
         step_bytes = self._sizes.total_bytes(one_step, plan.writers)
         may_lack_bytes = max(entry.size_bytes - step_bytes, 0) if layout.resumes_anywhere else 0
         self._writing[entry.id] = plan.first_key  # first: a call that fails may take effect
-        room = self.tree.reserve(entry, claim, self._superseded_before(claim), may_lack_bytes)
+        room = self.tree.reserve(entry, claim, claim.turn or 0, may_lack_bytes)
         if room:
             self._removed(room.evicted_ids)
         if room is None or room.lacking_bytes > may_lack_bytes:
@@ -315,10 +321,6 @@ class Directory:
         entry = replace(entry, end=self._end(prefixes, end), size_bytes=size_bytes)
         self.tree.shorten(entry)
         return replace(plan, entry=entry, blocks=blocks)
-
-    def _superseded_before(self, claim: Claim) -> int:
-        # Where any boundary serves, the prompt's checkpoint adds just a tail to the reply's.
-        return 0 if claim.turn is None else claim.turn + self._layout.resumes_anywhere
 
     def _end(self, prefixes: Prefixes, end: int) -> End:
         anchor, key = prefixes.keys([end - end % self._layout.boundary_tokens, end])

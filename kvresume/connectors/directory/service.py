@@ -25,6 +25,7 @@ from kvresume.bridge.messages import (
     PlanSave,
     Publish,
     Release,
+    Retain,
     Revalidate,
     Revalidated,
     SaveEnded,
@@ -105,6 +106,8 @@ class DirectoryService:
                     calls.submit("catch up", self._catch_up)
                 case Drop(manifest_id):
                     calls.submit(command, partial(calls.tell, self._directory.drop, manifest_id))
+                case Retain(claim=claim) if not is_set_aside:
+                    calls.submit(("retain", claim), partial(self._retain, command))
                 case PlanSave(save_id) | Publish(save_id) if is_set_aside:
                     self._reply(SaveEnded(save_id, SaveOutcome.SET_ASIDE))
                     if isinstance(command, Publish):
@@ -161,6 +164,10 @@ class DirectoryService:
             extents = checkpoint.kept_objects(self._cached_layout)
             self._reply(Keep(lookup.claim.conversation, extents))
         return Answered(lookup.ticket, checkpoint, shared_tokens)
+
+    def _retain(self, command: Retain) -> None:
+        if prefixes := self._prefixes(command.prompt):
+            self.calls.ask(self._directory.retain, prefixes, command)
 
     def _plan(self, command: PlanSave) -> None:
         save_id, manifest_id = command.save_id, os.urandom(MANIFEST_ID_BYTES)

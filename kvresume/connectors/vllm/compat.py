@@ -61,6 +61,16 @@ def draft_tokens(vllm_config: Config) -> int:
     return int(vllm_config.num_speculative_tokens + vllm_config.num_lookahead_tokens)
 
 
+def lookahead_tokens(vllm_config: Config) -> int:
+    """The fewest tokens in a prompt's last chunk. Some drafters read several tokens ahead."""
+    return max(int(vllm_config.num_prefill_lookahead_tokens), 1)
+
+
+def keeps_reply_edge(vllm_config: Config) -> bool:
+    """Whether a request holds the state at the last edge of its reply until it ends."""
+    return RELEASE >= (0, 35) and vllm_config.cache_config.prefix_cache_retention_interval == 0
+
+
 def engine_identity(vllm_config: Config) -> tuple[str, str, int]:
     """Return a value that is equal on all of an engine's ranks, and on no other engine's."""
     engine_id, parallel = vllm_config.kv_transfer_config.engine_id, vllm_config.parallel_config

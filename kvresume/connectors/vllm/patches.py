@@ -39,10 +39,15 @@ FOR_RESERVATIONS = {
         "allocate_slots(request, ..., reserved_blocks, has_scheduled_reqs)",
     ),
 }
-FOR_PACING = (
+CHUNK_SPLITTER = (
     "_mamba_block_aligned_split(request, num_new_tokens, num_new_local_computed_tokens, "
     "num_external_computed_tokens)"
 )
+CHUNK_CLIPPERS = tuple(
+    f"{name}(request, num_computed_tokens, num_new_tokens)"
+    for name in ("_clip_prefill_chunk_end", "_reserve_prefill_lookahead")  # by release
+)
+PASS_START = "new_step_starts()"
 
 Method = Callable[..., Any]
 _ENGINES: "weakref.WeakValueDictionary[int, Patches]" = weakref.WeakValueDictionary()
@@ -59,11 +64,12 @@ class Patches:
         self._replaced: list[tuple[object, str, Method]] = []
         self._before_core_call: Method | None = None
         self._paced_tokens = 1
+        self._next_stop: Callable[[Request, int], int | None] | None = None
         _ENGINES[id(pool)] = self
 
     def remove(self) -> None:
         """Give vLLM its own methods back. Pacing stays, as restored prompts may still need it."""
-        self._before_core_call = None
+        self._before_core_call = self._next_stop = None
         while self._replaced:
             setattr(*self._replaced.pop())
 
@@ -178,7 +184,40 @@ class Patches:
         the decode kernel, which does.
         """
         self._paced_tokens = pool_tokens
-        _patch_class(scheduler_class, FOR_PACING.partition("(")[0], _split_chunk)
+        _patch_class(scheduler_class, CHUNK_SPLITTER.partition("(")[0], _split_chunk)
+
+    def stop_chunks(
+        self, scheduler_class: type, clipper: str, next_stop: Callable[["Request", int], int | None]
+    ) -> None:
+        """End a prompt's step where ``next_stop`` says, given the token at which it starts."""
+        self._next_stop = next_stop
+        _patch_class(scheduler_class, CHUNK_SPLITTER.partition("(")[0], _split_chunk)
+        _patch_class(scheduler_class, clipper, _clip_chunk)
+
+    def watch_passes(self, manager: "Manager", starts: Callable[[], None]) -> None:
+        """vLLM frees a reply's earlier states in a pass, before it tells a connector of it."""
+
+        def new_step_starts() -> None:
+            start()
+            self._guarded(starts)
+
+        start = self._replace(manager, "new_step_starts", new_step_starts)
+
+    def _tokens_to_stop(self, request: "Request", start_tokens: int, chunk_tokens: int) -> int:
+        stop = self._next_stop(request, start_tokens) if self._next_stop else None
+        return min(chunk_tokens, stop - start_tokens) if stop else chunk_tokens
+
+    def _shape_recurrent_chunk(
+        self, request: "Request", hit_tokens: int, chunk_tokens: int, split: Callable[[int], int]
+    ) -> int:
+        start_tokens = request.num_computed_tokens + hit_tokens
+        if start_tokens >= max(request.num_prompt_tokens, request.num_tokens - 1):
+            return chunk_tokens
+        if start_tokens % self._paced_tokens:
+            return 1
+        stop_tokens = self._tokens_to_stop(request, start_tokens, chunk_tokens)
+        # vLLM takes a block to hold its edge's state, so its stops at edges come first.
+        return split(stop_tokens) or stop_tokens if stop_tokens < chunk_tokens else chunk_tokens
 
     def _replace(self, owner: object, name: str, wrapper: Method) -> Method:
         """Returns vLLM's own method."""
@@ -256,9 +295,22 @@ def _split_chunk(
     num_external_computed_tokens: int = 0,
 ) -> int:
     hit_tokens = num_new_local_computed_tokens, num_external_computed_tokens
-    chunk_tokens: int = split(scheduler, request, num_new_tokens, *hit_tokens)
-    patches = _patches_of(lambda: scheduler)
-    is_inside_pool = patches and patches._guarded(
-        lambda: (request.num_computed_tokens + sum(hit_tokens)) % patches._paced_tokens
-    )
-    return min(chunk_tokens, 1) if is_inside_pool else chunk_tokens
+
+    def split_at_most(num_tokens: int) -> int:
+        return int(split(scheduler, request, num_tokens, *hit_tokens))
+
+    chunk_tokens = split_at_most(num_new_tokens)
+    if chunk_tokens > 1 and (patches := _patches_of(lambda: scheduler)):
+        arguments = request, sum(hit_tokens), chunk_tokens, split_at_most
+        return patches._guarded(patches._shape_recurrent_chunk, *arguments) or chunk_tokens
+    return chunk_tokens
+
+
+def _clip_chunk(
+    clip: Method, scheduler: Any, request: "Request", num_computed_tokens: int, num_new_tokens: int
+) -> int:
+    """A recurrent model's chunk has passed ``_split_chunk``, and so runs past no stop."""
+    if num_new_tokens > 1 and (patches := _patches_of(lambda: scheduler)):
+        arguments = request, num_computed_tokens, num_new_tokens
+        num_new_tokens = patches._guarded(patches._tokens_to_stop, *arguments) or num_new_tokens
+    return int(clip(scheduler, request, num_computed_tokens, num_new_tokens))

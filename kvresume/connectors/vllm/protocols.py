@@ -19,6 +19,7 @@ class Request(Protocol):
     session_id: str | None
     kv_transfer_params: object
     resumable: bool
+    sampling_params: Any
     # What decides its KV.
     all_token_ids: list[int]
     cache_salt: str | None
@@ -133,6 +134,7 @@ class Config(Protocol):
     max_in_flight_tokens: int
     num_speculative_tokens: int
     num_lookahead_tokens: int
+    num_prefill_lookahead_tokens: int
 
 
 class CacheConfig(Protocol):

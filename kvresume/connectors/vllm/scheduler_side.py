@@ -10,7 +10,7 @@ from typing import Any
 from kvresume.bridge.accounting import SaveOutcome
 from kvresume.bridge.admission import RestoreAdmission
 from kvresume.bridge.admission.decision import Verdict
-from kvresume.bridge.checkpoints import Chunk, Cut, Ending
+from kvresume.bridge.checkpoints import Ending
 from kvresume.bridge.core import Bridge, Setup
 from kvresume.bridge.hints import parse_hints
 from kvresume.bridge.layout import Tables
@@ -34,6 +34,7 @@ from kvresume.connectors.vllm.ledger import Ledger
 from kvresume.connectors.vllm.new_blocks import NewBlocks
 from kvresume.connectors.vllm.patches import Patches
 from kvresume.connectors.vllm.pins import Pins
+from kvresume.connectors.vllm.progress import Progress, min_last_chunk_tokens
 from kvresume.connectors.vllm.prompts import is_cacheable, prompt_of
 from kvresume.connectors.vllm.protocols import Blocks, Step, WorkerOutput
 from kvresume.connectors.vllm.reporting import Reporting
@@ -64,8 +65,6 @@ class SchedulerSide:
         self.storage, self._reporting, self._outbox, self._clock = storage, reporting, outbox, clock
         counters, history = reporting.counters, reporting.history
         self._log = Throttle()
-        self._prefilling: dict[Request, Blocks] = {}
-        """The admitted requests that have yet to give a token, with their first blocks."""
         self._is_stalling = False
         if storage.is_lasting:
             outbox.workers.append(UseStore(storage.store.owner))
@@ -75,6 +74,9 @@ class SchedulerSide:
         self.bridge = Bridge(_setup(settings, engine, storage), api, outbox, counters, history)
         self.pins = Pins(engine.pool)
         self._new_blocks = NewBlocks(engine.layout, compat.draft_tokens(self._config))
+        self.progress = Progress(
+            engine, self.bridge, storage, self._new_blocks, patches, clock, self._flush
+        )
         self.resets = Resets(engine, storage, self.bridge, self.pins, self._flush, clock)
         self._gate: Gate | None = None
         if self.ledger and self.bridge.queue.enforces:
@@ -87,11 +89,8 @@ class SchedulerSide:
         patches.watch_resets(self.resets.before_gpu_reset, self.resets.after_gpu_reset)
         patches.watch_engine_core(WeightWatch(self.resets.weights_may_change).before_call)
         patches.keep_unlisted(self.resets.outdated)
-        scheduler_config = self._config.scheduler_config
-        if engine.manager and scheduler_config.policy == "priority":
+        if engine.manager and self._config.scheduler_config.policy == "priority":
             patches.unlist_unwritten_on_preemption(engine.manager, engine.layout)
-        if engine.paced_tokens > 1:
-            patches.pace(scheduler_config.get_scheduler_cls(), engine.paced_tokens)
 
     def _choose_admission(self, mode: str) -> RestoreAdmission | None:
         if mode == "off" or self._manager is None:
@@ -122,7 +121,9 @@ class SchedulerSide:
             self._reporting.counters.ignored_hints += num_ignored
             hints = replace(hints, save=hints.save and cacheable)
             priority = handle.priority * (self._config.scheduler_config.policy == "priority")
-            request = bridge.arrive(handle.request_id, handle, prompt, hints, priority, now)
+            stops = handle.sampling_params.all_stop_token_ids if handle.sampling_params else ()
+            request = bridge.arrive(handle.request_id, handle, prompt, hints, priority, stops, now)
+            self.progress.arrived(request)
         self.resets.queued(handle)
         skips = compat.skips_cache(handle)  # vLLM ignores our answer for such a request
         bridge.enqueue(request, prompt, now, look_up=cacheable and not skips, ends_pass=skips)
@@ -159,7 +160,7 @@ class SchedulerSide:
             has_output = handle.num_output_tokens > 0
             self.bridge.admit(restore, handle.shared_prefix_boundary, now, has_output=has_output)
             self._reporting.is_awaited = True
-            self._prefilling[restore.request] = blocks
+            self.progress.prefilling[restore.request] = blocks
             if self.ledger:
                 self.ledger.running(handle)
 
@@ -178,14 +179,13 @@ class SchedulerSide:
             failed=handle.status.name == "FINISHED_ERROR",
         )
         if cut := self.bridge.close(request, ending, now):
-            self._save(request, cut, tables)
+            self.progress.save(request, cut, tables)
         self._new_blocks.finished(handle, tables)
         self._flush()
         return request.restored_tokens, request.store_tokens
 
     def _stop_running(self, request: Request, now: float) -> None:
-        if self._prefilling.pop(request, None) is not None and request.handle.num_output_tokens:
-            self.bridge.first_token(request, now)
+        self.progress.stopped(request, now)
         if self.ledger:
             self.ledger.release_external_boundary_admission(request.id)
 
@@ -204,8 +204,8 @@ class SchedulerSide:
         bridge.run_timers(now)
         if erase := self._new_blocks.end_pass(step):
             self._outbox.workers.append(erase)
-        for request in list(self._prefilling) if self._prefilling else ():
-            self._follow_prefill(request, step, now)
+        if self.progress.prefilling:
+            self.progress.end_pass(step, now)
         if bridge.saves.pending and (is_blocked or self._is_stalling):
             self._flush()
             for save in bridge.saves.late_pins(stalling=self._is_stalling):
@@ -217,34 +217,6 @@ class SchedulerSide:
             self.ledger.end_pass(step.num_scheduled_tokens)
         if self._reporting.is_awaited:
             self._reporting.is_awaited = not self._reporting.thread.idle
-
-    def _follow_prefill(self, request: Request, step: Step, now: float) -> None:
-        handle: protocols.Request = request.handle
-        assert request.run
-        step_tokens = step.num_scheduled_tokens.get(request.id, 0)
-        request.run.was_scheduled |= step_tokens > 0
-        start, prompt_tokens = handle.num_computed_tokens, handle.num_prompt_tokens
-        if handle.num_output_tokens:  # its prefill is over, or it was preempted in its reply
-            if request.run.was_scheduled:
-                del self._prefilling[request]
-                self.bridge.first_token(request, now)
-        elif step_tokens and start < prompt_tokens:
-            end = min(start + step_tokens, prompt_tokens)
-            chunk = Chunk(start, end, prompt_tokens, compat.states_set_aside(step, request.id))
-            for cut in self.bridge.checkpoints.in_chunk(request, chunk):
-                # Without the manager there are only the blocks that the request was admitted with.
-                manager = self._engine.manager
-                blocks = manager.get_blocks(request.id) if manager else self._prefilling[request]
-                self._save(request, cut, blocks.get_block_ids())
-
-    def _save(self, request: Request, cut: Cut, tables: Tables) -> None:
-        prompt = prompt_of(request.handle, cut.num_tokens, self.storage.namespace.key)
-        is_foreign = self._new_blocks.has_foreign_tail(tables, cut.num_tokens)
-        save = self.bridge.checkpoints.save(
-            request, cut, prompt, tables, self._clock(), has_foreign_tail=is_foreign
-        )
-        if save and self.storage.announcer:
-            self.storage.announcer.requests[save.prompt] = request.handle
 
     def worker_reports(self, output: WorkerOutput) -> None:
         step: StepReports | None = output.kv_connector_worker_meta
@@ -357,6 +329,7 @@ class SchedulerSide:
                     for g in layout.groups
                 ],
                 "exact": layout.is_exact,
+                "exact_prompts": not layout.needs_edges,
                 "ranks": layout.num_ranks,
                 "pool_blocks": pool.num_gpu_blocks,
             },
@@ -387,6 +360,7 @@ def _setup(settings: Settings, engine: EngineInfo, storage: Storage) -> Setup:
         pool_blocks=engine.pool.num_gpu_blocks - 1,
         capture_slots=min(rank.budget.num_slots for rank in engine.ranks),
         can_capture_before_reuse=engine.can_capture_before_reuse,
+        min_last_chunk_tokens=min_last_chunk_tokens(engine.vllm_config),
         store_blocks=lambda: directory.capacity_blocks,
         store_is_lasting=storage.is_lasting,
         workers_keep_copies=storage.keeps_copies,

@@ -35,7 +35,7 @@ class EngineInfo:
     def paced_tokens(self) -> int:
         """A restored prompt must run token by token up to a multiple of this."""
         is_recurrent = any(group.kind is Kind.RECURRENT for group in self.layout.groups)
-        return _pool_tokens(self.ranks) if is_recurrent and self.layout.is_exact else 1
+        return _pool_tokens(self.ranks) if is_recurrent and not self.layout.needs_edges else 1
 
 
 def prepare_folder(settings: Settings) -> None:
@@ -137,26 +137,30 @@ def settle_layout(
     recurrent = [group for group in groups if group.kind is Kind.RECURRENT]
     # Without prefix caching a state stays in one block, and vLLM doesn't shape the chunks.
     stays_in_place = any(group.max_blocks == 1 for group in recurrent)
+    # A reply's state may have taken in drafts that were rejected.
+    has_drafts = vllm_config.speculative_config is not None and any(g.is_state for g in groups)
     obstacle = None
-    if vllm_config.speculative_config is not None and any(group.is_state for group in groups):
-        obstacle = "speculative decoding"  # a state may have taken in drafts that were rejected
-    elif has_aligned_chunks(kv_cache_config):
+    if has_aligned_chunks(kv_cache_config):
         obstacle = "aligned prefill chunks"
     elif recurrent and _pool_tokens(ranks) > 1:
         scheduler_class = vllm_config.scheduler_config.get_scheduler_cls()
-        if stays_in_place or not (has_manager and has_chunk_splitter(scheduler_class)):
+        can_pace = has_manager and has_chunk_splitter(scheduler_class)
+        if stays_in_place or not can_pace or compat.lookahead_tokens(vllm_config) > 1:
             obstacle = "pooled attention entries"
-    if obstacle and stays_in_place:
-        raise UnsupportedError(f"a recurrent model with {obstacle} needs --enable-prefix-caching")
+    if stays_in_place and (cause := "speculative decoding" if has_drafts else obstacle):
+        raise UnsupportedError(f"a recurrent model with {cause} needs --enable-prefix-caching")
     if obstacle:
         logger.info(
             "with %s, this model's checkpoints end only at block edges in prompts", obstacle
         )
+    elif has_drafts:
+        logger.info("with speculative decoding, replies' checkpoints end only at block edges")
     page_bytes = tuple(tuple(rank.page_bytes) for rank in ranks)
     writers = _writers(ranks, vllm_config.parallel_config.tensor_parallel_size)
     # Batch invariance would be lost to a last chunk of one token, which runs on decode kernels.
     min_run_tokens = 1 + has_aligned_chunks(kv_cache_config)
-    return Layout(groups, page_bytes, obstacle is None, writers, min_run_tokens)
+    is_exact = not (obstacle or has_drafts)
+    return Layout(groups, page_bytes, is_exact, writers, min_run_tokens, obstacle is not None)
 
 
 def _pool_tokens(ranks: Sequence[RankReady]) -> int:

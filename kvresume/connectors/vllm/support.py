@@ -100,7 +100,13 @@ def own_admission(manager: Any) -> RestoreAdmission | None:
 
 
 def has_chunk_splitter(scheduler_class: type) -> bool:
-    return _has(scheduler_class, patches.FOR_PACING)
+    return _has(scheduler_class, patches.CHUNK_SPLITTER)
+
+
+def chunk_clipper(scheduler_class: type) -> str | None:
+    """The name of the scheduler's method that has the last word on every chunk's length."""
+    needs = (need for need in patches.CHUNK_CLIPPERS if _has(scheduler_class, need))
+    return next((need.partition("(")[0] for need in needs), None)
 
 
 def has(path: str, need: str) -> bool:

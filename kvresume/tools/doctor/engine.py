@@ -108,7 +108,11 @@ def check_layout(setup: Setup) -> Iterator[Finding]:
         )
         listed = ", ".join(f"{count} {group}" for group, count in groups.items())
         yield Finding("model", Level.OK, f"Its cache groups can be checkpointed: {listed}.")
-        if not layout.is_exact:
+        if layout.needs_edges:
             text = "Checkpoints end only at block edges in prompts, so replies are recomputed."
+            fix = "To resume at any token, turn VLLM_BATCH_INVARIANT or a multi-layer drafter off."
+            yield Finding("model", Level.WARNING, text, fix)
+        elif not layout.is_exact:
+            text = "Replies' checkpoints end only at block edges, so the rest is recomputed."
             fix = "To resume at any token, turn speculative decoding off."
             yield Finding("model", Level.WARNING, text, fix)

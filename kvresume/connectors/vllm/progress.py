@@ -1,0 +1,122 @@
+"""Follows running requests for the bridge, and begins the saves that it asks for."""
+
+from collections.abc import Callable
+
+from kvresume.bridge.checkpoints import Chunk, Cut
+from kvresume.bridge.core import Bridge
+from kvresume.bridge.layout import Kind, Tables
+from kvresume.bridge.request import Request
+from kvresume.connectors.vllm import compat, protocols, support
+from kvresume.connectors.vllm.new_blocks import NewBlocks
+from kvresume.connectors.vllm.patches import MANAGER, PASS_START, Patches
+from kvresume.connectors.vllm.prompts import prompt_of
+from kvresume.connectors.vllm.protocols import Blocks, Config, Step
+from kvresume.connectors.vllm.startup import EngineInfo
+from kvresume.connectors.vllm.storage import Storage
+
+
+def min_last_chunk_tokens(config: Config) -> int | None:
+    """How close to a prompt's end a step can be made to end, or None if it can't."""
+    scheduler_class = config.scheduler_config.get_scheduler_cls()
+    has_hooks = support.has_chunk_splitter(scheduler_class) and support.chunk_clipper(
+        scheduler_class
+    )
+    if has_hooks and config.scheduler_config.enable_chunked_prefill:
+        return compat.lookahead_tokens(config)
+    return None
+
+
+class Progress:
+    """For the scheduler's thread."""
+
+    def __init__(
+        self,
+        engine: EngineInfo,
+        bridge: Bridge,
+        storage: Storage,
+        new_blocks: NewBlocks,
+        patches: Patches,
+        clock: Callable[[], float],
+        flush: Callable[[], None],
+    ) -> None:
+        """``flush`` carries out the bridge's commands."""
+        self._manager = engine.manager
+        self._bridge, self._storage, self._new_blocks = bridge, storage, new_blocks
+        self._patches, self._clock, self._flush = patches, clock, flush
+        self._scheduler_class = engine.vllm_config.scheduler_config.get_scheduler_cls()
+        self._stops_chunks = False
+        self.prefilling: dict[Request, Blocks] = {}
+        """The admitted requests that have yet to give a token, with their first blocks."""
+        if engine.paced_tokens > 1:
+            patches.pace(self._scheduler_class, engine.paced_tokens)
+        if self._manager and _loses_reply_edges(engine) and support.has(MANAGER, PASS_START):
+            patches.watch_passes(self._manager, self._follow_replies)
+
+    def arrived(self, request: Request) -> None:
+        """An engine that never needs a stop is spared that patch, which every step would run."""
+        if not self._stops_chunks and any(point.needs_stop for point in request.points):
+            self._stops_chunks = True
+            clipper = support.chunk_clipper(self._scheduler_class)
+            assert clipper
+            self._patches.stop_chunks(self._scheduler_class, clipper, self._next_stop)
+
+    def stopped(self, request: Request, now: float) -> None:
+        """It has ended, or was preempted."""
+        if self.prefilling.pop(request, None) is not None and request.handle.num_output_tokens:
+            self._bridge.first_token(request, now)
+
+    def end_pass(self, step: Step, now: float) -> None:
+        for request in list(self.prefilling):
+            self._follow_prefill(request, step, now)
+
+    def save(self, request: Request, cut: Cut, tables: Tables) -> None:
+        prompt = prompt_of(request.handle, cut.num_tokens, self._storage.namespace.key)
+        is_foreign = self._new_blocks.has_foreign_tail(tables, cut.num_tokens)
+        save = self._bridge.checkpoints.save(
+            request, cut, prompt, tables, self._clock(), has_foreign_tail=is_foreign
+        )
+        if save and self._storage.announcer:
+            self._storage.announcer.requests[save.prompt] = request.handle
+
+    def _next_stop(self, handle: protocols.Request, start_tokens: int) -> int | None:
+        request = None if handle.num_output_tokens else self._bridge.requests.get(handle.request_id)
+        return self._bridge.checkpoints.next_stop(request, start_tokens) if request else None
+
+    def _follow_prefill(self, request: Request, step: Step, now: float) -> None:
+        handle: protocols.Request = request.handle
+        assert request.run
+        step_tokens = step.num_scheduled_tokens.get(request.id, 0)
+        request.run.was_scheduled |= step_tokens > 0
+        start, prompt_tokens = handle.num_computed_tokens, handle.num_prompt_tokens
+        if handle.num_output_tokens:  # its prefill is over, or it was preempted in its reply
+            if request.run.was_scheduled:
+                del self.prefilling[request]
+                self._bridge.first_token(request, now)
+        elif step_tokens and start < prompt_tokens:
+            end, states = start + step_tokens, compat.states_set_aside(step, request.id)
+            chunk = Chunk(
+                start, min(end, prompt_tokens), prompt_tokens, states, end > prompt_tokens
+            )
+            for cut in self._bridge.checkpoints.in_chunk(request, chunk):
+                # Without the manager there are only the blocks that the request was admitted with.
+                manager = self._manager
+                blocks = manager.get_blocks(request.id) if manager else self.prefilling[request]
+                self.save(request, cut, blocks.get_block_ids())
+
+    def _follow_replies(self) -> None:
+        assert self._manager
+        for request in self._bridge.requests.values():
+            if request.run and request.handle.status.name == "RUNNING":
+                kv_tokens = compat.tokens_with_kv(request.handle)
+                if cut := self._bridge.checkpoints.in_reply(request, kv_tokens):
+                    self.save(request, cut, self._manager.get_blocks(request.id).get_block_ids())
+        self._flush()
+
+
+def _loses_reply_edges(engine: EngineInfo) -> bool:
+    """A reply can be checkpointed only at an edge, whose blocks vLLM frees before it ends."""
+    layout, kinds = engine.layout, {group.kind for group in engine.layout.groups}
+    if layout.is_exact or layout.needs_edges or Kind.RECURRENT not in kinds:
+        return False
+    has_window = not kinds.isdisjoint({Kind.WINDOW, Kind.CHUNKED})
+    return has_window or not compat.keeps_reply_edge(engine.vllm_config)
