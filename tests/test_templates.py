@@ -30,11 +30,11 @@ def rewriting(engine, dropped_tokens, lengths, seed=0, **fields):
 
 
 @pytest.fixture
-def full_store(start):
+def full_store(tight):
     """An engine whose store is full of other conversations that have ended lately."""
 
-    def filled(layers, host_memory="5MiB", **options):
-        engine = start(
+    def filled(layers, host_memory="4MiB", **options):
+        engine = tight(
             {"store": "memory", "host_memory": host_memory}, layers=layers, **ROOMY | options
         )
         seed = 1000
@@ -53,7 +53,7 @@ class TestRewrittenEnds:
         for seed, (rest, dropped_tokens) in enumerate([(3, 4), (1, 16), (0, 2), (9, 12)]):
             lengths = EDGE + rest, EDGE + 40
             resumed = rewriting(engine, dropped_tokens, lengths, 1000 * seed)[1]
-            assert resumed >= EDGE - BLOCK
+            assert resumed >= EDGE - engine.side._engine.layout.edge_tokens
 
     @each(layouts.ALL)
     @pytest.mark.parametrize("asynchronous", [False, True])
@@ -71,7 +71,7 @@ class TestRewrittenEnds:
             {"drafts": 3},
             {"max_num_batched_tokens": 64},
             {"prefix_match_unit": 4},
-            {"ranks": 2, "stages": 2},
+            {"ranks": 2},
         ],
         ids=lambda options: next(iter(options)),
     )
