@@ -20,7 +20,7 @@ SHARED_TURNS = 512
 SETTLED_TURNS = 64
 """What hasn't happened in this many turns is taken to be rare."""
 MIN_DROPPED_REPLIES = 4
-RARE_SHARE = 1 / 32
+RARE_SHARE = 1 / 64
 """A place that is resumed from less often isn't worth a checkpoint in every turn."""
 USUAL_SHARE = 1 / 8
 _IN_PROMPT = Way.REWROTE, Way.FOLLOWED_UP, Way.EDITED
