@@ -1,13 +1,15 @@
-"""A tool-calling chat loop through the official ``openai`` client, on a real chat model."""
+"""What clients send to a real chat model: the ``openai`` client's tool loop, and their names."""
 
 import itertools
 import json
 import random
 from dataclasses import dataclass
+from pathlib import Path
 
 import openai
 import pytest
 
+from e2e.names import ROUTES, assert_names_conversations, name_given
 from e2e.serving import Server
 from kvresume.tools import launch
 from kvresume.tools.demo import MODEL, REVISION
@@ -72,9 +74,11 @@ def server(tmp_path_factory):
         *("--num-gpu-blocks-override", str(POOL_BLOCKS + 1), "--kv-cache-memory-bytes", str(2**30)),
         *("--chat-template", str(scratch / "template.jinja")),
         *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+        *("--middleware", "e2e.names.gateway"),
         *("--kv-transfer-config", json.dumps(by_name_alone)),
     ]
     environment = launch.ONE_CPU_THREAD | {"TORCH_COMPILE_DISABLE": "1"}
+    environment["PYTHONPATH"] = str(Path(__file__).parents[1])
     # Not e2e.entry: its forked workers would inherit the name, and not have to load the plugin.
     with launch.vllm_server(MODEL, flags, scratch / "log", environment) as (url, process):
         yield Server(url, f"http://127.0.0.1:{port}/status", scratch / "log", process)
@@ -148,3 +152,20 @@ def test_tool_calling_loop_resumes_from_restored_pages(server):
     assert {reason for reason, count in status["recomputed"].items() if count} <= {
         "history_rewritten"
     }
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", ROUTES)
+def test_conversation_has_the_name_that_its_client_sends(server, route, stream):
+    assert_names_conversations(server, MODEL, route, stream=stream)
+
+
+def test_session_id_from_a_users_middleware_wins(server):
+    headers = {"X-Ticket": "bug-7", "X-Claude-Code-Session-Id": "claude"}
+    assert name_given(server, MODEL, "/v1/messages", headers) == "bug-7"
+
+
+@pytest.mark.parametrize("key", ["\ud800", "k" * 2**20, ["key"]], ids=["surrogate", "huge", "list"])
+def test_odd_key_fails_no_request(server, key):
+    name = name_given(server, MODEL, "/v1/chat/completions", {}, prompt_cache_key=key)
+    assert len(bytes.fromhex(name)) == (32 if isinstance(key, str) else 16)

@@ -9,6 +9,7 @@ import os
 import pytest
 
 from e2e.models import FULL, RECURRENT, WINDOW
+from e2e.names import ROUTES, assert_names_conversations
 from e2e.serving import cached, reply, restored, serve, tokens
 from e2e.turns import logprobs
 from kvresume.tools import launch
@@ -51,6 +52,9 @@ def test_eight_agents_on_a_pool_for_two_or_three(name, tmp_path):
         run, status = converse(server), server.status()
         metrics = launch.fetch(f"{server.url}/metrics").decode()
         assert_restores_what_a_recompute_gives(server)
+        if name == "full":
+            for route in ROUTES:
+                assert_names_conversations(server, "tiny", route, stream=True)
         if name in VERIFIED:
             exit_status, report = server.verify("--tier", "store")
             assert (exit_status, report["verdict"]) == (0, "pass"), report

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kvresume.connectors.vllm.api_server import name_conversations
 from kvresume.connectors.vllm.patches import keep_embedding_inputs_closed
 
 NAME = "KVResumeConnector"
@@ -15,12 +16,18 @@ def register() -> None:
     if NAME not in KVConnectorFactory._registry:  # vLLM may call a plugin more than once
         KVConnectorFactory.register_connector(NAME, MODULE, NAME)
         keep_embedding_inputs_closed(VllmConfig, is_only_consumer)
+    name_conversations(is_connected)
+
+
+def is_connected(transfer_config: Any) -> bool:
+    """Whether kvresume is among the connectors."""
+    children = transfer_config.kv_connector_extra_config.get("connectors", ())
+    return NAME in (transfer_config.kv_connector, *(one.get("kv_connector") for one in children))
 
 
 def is_only_consumer(transfer_config: Any) -> bool:
     """Whether kvresume is among the connectors, and no other one receives KV."""
     children = transfer_config.kv_connector_extra_config.get("connectors", ())
     others = [child for child in children if child.get("kv_connector") != NAME]
-    if transfer_config.kv_connector != NAME and len(others) == len(children):
-        return False
-    return all(child.get("kv_role") == "kv_producer" for child in others)
+    only_send = all(child.get("kv_role") == "kv_producer" for child in others)
+    return only_send and is_connected(transfer_config)

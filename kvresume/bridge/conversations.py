@@ -145,7 +145,7 @@ class Conversations:
             self._counters.returns += 1
         else:
             number = next(self._ids)
-            name = prompt.conversation or _own_name(digest(self._name_seed, number).hex())
+            name = prompt.client_name or _own_name(digest(self._name_seed, number).hex())
             self._names[name] += 1
             expect = Expect(number, Phase.WAITING, now)
             found = Conversation(number, name, scope, fingerprint, expect)

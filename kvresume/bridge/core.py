@@ -182,7 +182,7 @@ class Bridge:
 
     def directory_replied(self, reply: Answered | Revalidated | Unanswered, now: float) -> None:
         restore = self.restores.replied(reply, now)
-        if restore and restore.checkpoint and not restore.prompt.conversation:
+        if restore and restore.checkpoint and not restore.prompt.client_name:
             request = restore.request
             if request.conversation.turn == 0 and not request.was_admitted:
                 self.conversations.inherit_name(request.conversation, restore.checkpoint)

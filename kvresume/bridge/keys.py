@@ -45,6 +45,12 @@ class Prompt:
     """The position and bytes of each prompt embedding. It can be iterated more than once."""
     conversation: str | None = None
     """The request's session id. A save's prompt has the conversation's name here."""
+    label: str | None = None
+    """A name for the conversation that other conversations may share, so it identifies none."""
+
+    @property
+    def client_name(self) -> str | None:
+        return self.conversation or self.label
 
     def with_tokens(self, tokens: list[int]) -> "Prompt":
         return replace(self, tokens=tokens)

@@ -30,6 +30,7 @@ class Explainer:
         """The number of the last request to arrive. The scheduler's thread counts it up."""
 
     def arrived(self, record: Record, prompt: Prompt, number: int, *, stores: bool) -> None:
+        record.session_id = prompt.conversation
         self._history.records.append(record)
         record.saved.why_not = None if stores else "the request said not to"
         record.transcript, record.overlap = self._transcripts.arrive(

@@ -42,6 +42,7 @@ class Record:
     arrived_at: float
     events: list[tuple[float, str, str]] = field(default_factory=list)
     state: str = "queued"
+    session_id: str | None = None
     tokens: TokenSources | None = None
     spans: list[Span] = field(default_factory=list)
     saved: Saved = field(default_factory=Saved)
@@ -116,11 +117,11 @@ class History:
         return [record.explain(now) for record in found[-MAX_LISTED:]]
 
     def latest(self, now: float) -> dict[str, Any]:
-        conversations: dict[str, Record] = {}
+        conversations: dict[str | int, Record] = {}
         misses: list[Record] = []
         for record in reversed(list(self.records)):
             if len(conversations) < MAX_LISTED:
-                conversations.setdefault(record.conversation.name, record)
+                conversations.setdefault(record.session_id or record.conversation.id, record)
             if record.spans and len(misses) < MAX_LISTED:
                 misses.append(record)
         return {

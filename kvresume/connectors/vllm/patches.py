@@ -43,6 +43,11 @@ FOR_PACING = (
     "_mamba_block_aligned_split(request, num_new_tokens, num_new_local_computed_tokens, "
     "num_external_computed_tokens)"
 )
+SERVING = "vllm.entrypoints.generate.base.serving:GenerateBaseServing"
+FOR_SESSION_IDS = (
+    "_get_session_id(request, raw_request)",
+    "_get_session_id_from_headers(raw_request)",
+)
 
 Method = Callable[..., Any]
 _ENGINES: "weakref.WeakValueDictionary[int, Patches]" = weakref.WeakValueDictionary()
@@ -214,6 +219,41 @@ def keep_embedding_inputs_closed(config_class: type, is_ours: Callable[[Any], bo
 
     if hasattr(config_class, "_resolve_mm_embedding_inputs"):
         _patch_class(config_class, "_resolve_mm_embedding_inputs", resolve_without_us)
+
+
+def find_more_session_ids(
+    serving_class: type,
+    is_ours: Callable[[Any], bool],
+    find: Callable[[Any], str | None],
+    failed: Callable[[Exception], None],
+) -> None:
+    """Where vLLM's API server finds no session id, have it ask ``find`` with the HTTP request.
+
+    Each route has a handler of ``serving_class``. ``is_ours`` gets its engine's KV transfer config.
+    """
+
+    def or_ours(own: Method, *arguments: Any, **options: Any) -> Any:
+        if session_id := own(*arguments, **options):
+            return session_id
+        try:
+            raw_request = options["raw_request"] if "raw_request" in options else arguments[-1]
+            return None if raw_request is None else find(raw_request)
+        except Exception as error:
+            failed(error)
+
+    def construct(initialise: Method, handler: Any, *arguments: Any, **options: Any) -> None:
+        initialise(handler, *arguments, **options)
+        transfer_config = None
+        with suppress(AttributeError):  # every engine runs this, with kvresume or without it
+            transfer_config = handler.engine_client.vllm_config.kv_transfer_config
+        try:
+            if transfer_config is not None and is_ours(transfer_config):
+                for name in (need.partition("(")[0] for need in FOR_SESSION_IDS):
+                    setattr(handler, name, functools.partial(or_ours, getattr(handler, name)))
+        except Exception as error:
+            failed(error)
+
+    _patch_class(serving_class, "__init__", construct)
 
 
 def _patch_class(owner: type, name: str, wrapper: Method) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from kvresume.bridge.keys import Adapter, Media, Prompt, conversation_name
+from kvresume.bridge.keys import Adapter, Media, Prompt
 from kvresume.connectors.vllm.protocols import Config, Request
+from kvresume.connectors.vllm.session_ids import session_and_label
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ def is_cacheable(request: Request, vllm_config: Config) -> bool:
 def prompt_of(request: Request, num_tokens: int, namespace: bytes) -> Prompt:
     lora = request.lora_request
     embeddings = request.prompt_embeds
+    session, label = session_and_label(request.session_id)
     return Prompt(
         namespace,
         tokens=request.all_token_ids[:num_tokens],
@@ -49,7 +51,8 @@ def prompt_of(request: Request, num_tokens: int, namespace: bytes) -> Prompt:
         embeddings=()
         if embeddings is None
         else _Embeddings(embeddings, request.prompt_is_token_ids),
-        conversation=conversation_name(request.session_id),
+        conversation=session,
+        label=label,
     )
 
 
