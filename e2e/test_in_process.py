@@ -38,6 +38,7 @@ def generate_all(folder):
     from vllm import LLM, SamplingParams
     from vllm.config import KVTransferConfig
     from vllm.lora.request import LoRARequest
+    from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
     settings = {"store": str(folder / "store"), "host_memory": "64MiB", "status_port": "off"}
     llm = LLM(
@@ -69,6 +70,14 @@ def generate_all(folder):
         "adapters": [generate({"prompt_token_ids": prompt}, lora_request=one) for one in adapters],
         "embeddings": [generate({"prompt_embeds": one}) for one in (rows, other_rows, rows)],
     }
+    unsaved = {"prompt_token_ids": tokens(300, seed=2)}
+    action = KvHintAction("1", "cpu.invalidate", "1.0", {"scope": "request"})
+    hints = KvHintsEnvelope("0.1", "1", [action])
+    llm.llm_engine.add_request("hinted", unsaved, SamplingParams(max_tokens=1), kv_hints=hints)
+    while llm.llm_engine.has_unfinished_requests():
+        llm.llm_engine.step()
+    assert llm.reset_prefix_cache()
+    results["kv_hints"] = [generate(unsaved) for _ in "12"]
     # As a trainer in the same process does, past vLLM's API.
     model = llm.llm_engine.model_executor.driver_worker.get_model()
     model.model.embed_tokens.weight.data.neg_()
@@ -101,6 +110,10 @@ def test_embeddings_hit_only_up_to_their_first_difference(results):
     cached, replies = zip(*results["embeddings"], strict=True)
     assert cached == (0, 128, 299)
     assert replies[0] == replies[2]
+
+
+def test_request_that_kv_hints_invalidate_is_not_saved(results):
+    assert [cached for cached, _ in results["kv_hints"]] == [0, 299]
 
 
 def test_write_to_the_model_is_noticed_without_a_reset(results):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from kvresume.bridge.accounting import Counters
 from kvresume.bridge.hints import Hints
+from kvresume.bridge.keeps import Keeps
 from kvresume.bridge.keys import Prompt, digest
 from kvresume.bridge.layout import Layout
 from kvresume.bridge.manifest import Checkpoint
@@ -67,6 +68,7 @@ class Conversation:
     gaps: deque[float] = field(default_factory=lambda: deque(maxlen=_OWN_GAPS))
     ended_at: float = 0.0
     hints: Hints = field(default_factory=Hints)
+    keeps: Keeps = field(default_factory=Keeps)
     priority: int = 0
     prompt_tokens: int = 0
     num_tokens: int = 0
@@ -124,6 +126,7 @@ class Conversations:
 
     def arrive(self, prompt: Prompt, hints: Hints, priority: int, now: float) -> Conversation:
         tokens, scope = prompt.tokens, (prompt.conversation, prompt.salt, prompt.adapter)
+        self._end_keeps(scope, hints, now)
         alike = [one for one in self._idle.values() if one.scope == scope]
         extended = (one for one in alike if one.fingerprint.leads_to(tokens))
         found = max(extended, key=lambda one: one.fingerprint.num_tokens, default=None)
@@ -210,8 +213,9 @@ class Conversations:
         )
 
     def _keep(self, conversation: Conversation, now: float) -> float:
-        if not conversation.hints.keep_seconds:
-            return -math.inf
+        conversation.keeps.renew(conversation.hints, now)
+        if (kept_until := conversation.keeps.until(now)) < now:
+            return kept_until
         self._kept = {one: None for one in self._kept if one.expect.kept_until > now}
         # Not their own blocks: a client could then keep any prefix that it had stored before.
         sizes = (self._layout.resume_blocks(one.num_tokens) for one in (*self._kept, conversation))
@@ -219,7 +223,23 @@ class Conversations:
             self._counters.ignored_hints += 1
             return -math.inf
         self._kept[conversation] = None
-        return now + conversation.hints.keep_seconds
+        return kept_until
+
+    def _end_keeps(self, scope: object, hints: Hints, now: float) -> None:
+        """Only in the request's own scope, so that no tenant can end another's keeps."""
+        if not (names := hints.release | hints.invalidate):
+            return
+        unknown = set(names)
+        for one in [one for one in self._idle.values() if one.scope == scope]:
+            ended = one.keeps.end(names, now)
+            unknown -= ended
+            if ended & hints.invalidate and one.keeps.until(now) < now:
+                self._forget(self._idle.pop(one.id), has_ended=True)
+            elif ended:
+                kept_until = min(one.expect.kept_until, one.keeps.until(now))
+                until = max(one.ended_at + self.returns.patience_seconds(one.gaps), kept_until)
+                self._expect(one, replace(one.expect, until=until, kept_until=kept_until))
+        self._counters.ignored_hints += len(unknown)
 
     def _expect(self, conversation: Conversation, expect: Expect) -> None:
         conversation.expect = expect

@@ -1,7 +1,7 @@
 """What a client may say about a request. docs/retention.md lists the hints."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 MAX_KEEP_SECONDS = 3600
@@ -13,6 +13,12 @@ class Hints:
     last_turn: bool = False
     keep_seconds: float = 0
     read_from: str | None = None
+    retain: Mapping[str, float] = field(default_factory=dict)
+    """Seconds to keep the conversation, by the keep's name. These three are from ``kv_hints``."""
+    release: frozenset[str] = frozenset()
+    """The named keeps that end as this request arrives."""
+    invalidate: frozenset[str] = frozenset()
+    """The named keeps that end with their conversations, unless those have another keep."""
 
     @property
     def stores(self) -> bool:

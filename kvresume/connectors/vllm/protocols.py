@@ -18,6 +18,7 @@ class Request(Protocol):
     priority: int
     session_id: str | None
     kv_transfer_params: object
+    kv_hints: object
     resumable: bool
     # What decides its KV.
     all_token_ids: list[int]

@@ -12,7 +12,6 @@ from kvresume.bridge.admission import RestoreAdmission
 from kvresume.bridge.admission.decision import Verdict
 from kvresume.bridge.checkpoints import Chunk, Cut, Ending
 from kvresume.bridge.core import Bridge, Setup
-from kvresume.bridge.hints import parse_hints
 from kvresume.bridge.layout import Tables
 from kvresume.bridge.messages import (
     Delete,
@@ -30,6 +29,7 @@ from kvresume.bridge.save import deletion_of
 from kvresume.connectors.log import Throttle
 from kvresume.connectors.vllm import compat, protocols, support
 from kvresume.connectors.vllm.gate import Gate
+from kvresume.connectors.vllm.kv_hints import hints_of
 from kvresume.connectors.vllm.ledger import Ledger
 from kvresume.connectors.vllm.new_blocks import NewBlocks
 from kvresume.connectors.vllm.patches import Patches
@@ -118,7 +118,7 @@ class SchedulerSide:
             self._stop_running(request, now)
             bridge.preempt(request, now)
         else:
-            hints, num_ignored = parse_hints(handle.kv_transfer_params)
+            hints, num_ignored = hints_of(handle)
             self._reporting.counters.ignored_hints += num_ignored
             hints = replace(hints, save=hints.save and cacheable)
             priority = handle.priority * (self._config.scheduler_config.policy == "priority")
