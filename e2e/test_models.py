@@ -41,7 +41,7 @@ def assert_verifies(server, name, tiers):
     exit_status, report = server.verify("--exact")
     assert (exit_status, report["verdict"]) == (0, "pass"), report
     assert list(report["restored_tokens"]) == tiers
-    assert len(report["rows"]) == 3 * len(tiers)
+    assert len(report["rows"]) == 5 * len(tiers)
     for row in report["rows"]:
         if row["case"] == "logprobs match":
             assert (row["identical_runs"], row["worst_kl"]) == (6, 0)

@@ -132,7 +132,7 @@ class TestRewrittenEnds:
         forecast = replace(ours.forecast, rewrites={10})
         for image, end in [(Media(60, 29, "a"), 89), (Media(60, 30, "a"), 99)]:
             prompt = replace(ours.restore.prompt, media=[image])
-            points = engine.side.bridge._points.of(prompt, ours.turn, forecast, ())
+            points = engine.side.bridge.points.of(prompt, ours.turn, forecast, ())
             assert [point.num_tokens for point in points if point.role is Role.END] == [end]
 
 

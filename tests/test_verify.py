@@ -43,7 +43,7 @@ class StandIn:
 
     def __init__(self, fault=None, host_mode="cache"):
         self.fault, self.host_mode = fault, host_mode
-        self.turns = {}
+        self.turns, self.prompt_tokens = {}, {}
         self.tokens = {"host": 0, "store": 0}
 
     async def models(self, _):
@@ -55,7 +55,12 @@ class StandIn:
             {
                 "enabled": self.fault != "off",
                 "off_reason": "a reason",
-                "layout": {"groups": groups, "exact": True, "pool_blocks": 40},
+                "layout": {
+                    "groups": groups,
+                    "exact": True,
+                    "exact_prompts": True,
+                    "pool_blocks": 40,
+                },
                 "host_memory": {"mode": self.host_mode},
                 "store": {"kind": "folder"},
                 "tokens": self.tokens,
@@ -67,7 +72,7 @@ class StandIn:
         hints, history = body["kv_transfer_params"]["kvresume"], list(body["prompt"])
         stored = self.turns.get(body["cache_salt"], [])[:-1]
         restored = sum(a == b for a, b in zip(stored, history[:-1], strict=False))
-        fault = self.fault if restored else None
+        fault = self.fault if restored and not hints["save"] else None
         if fault == "not a number":
             return web.Response(status=400, text="Out of range float values are not JSON compliant")
         if fault == "overloaded":
@@ -76,12 +81,15 @@ class StandIn:
             history.append(zlib.crc32(repr(history).encode()) % 1000)
         if hints["save"]:
             self.turns[body["cache_salt"]] = history
+            self.prompt_tokens[body["cache_salt"]] = len(body["prompt"])
         reply = history[len(body["prompt"]) :]
         other = {"wrong": -0.2, "rounding": -2.0001}.get(fault, -2)
         cached, tier = restored, hints.get("read_from", "host")
         tier = {"always host": "host", "always store": "store"}.get(fault, tier)
         restored = {"recomputes": 0, "on the GPU": restored - 16}.get(fault, restored)
         if fault == "whole blocks":
+            cached = restored = restored // 16 * 16
+        if fault == "only appends" and restored < self.prompt_tokens[body["cache_salt"]]:
             cached = restored = restored // 16 * 16
         self.tokens[tier] += restored * (fault != "uncounted")
         ours = {"restored_tokens": restored, "store_tokens": restored * (tier == "store")}
@@ -117,6 +125,8 @@ class StandIn:
         ("recomputes", [], 3, "nothing was restored"),
         ("on the GPU", [], 3, "part of the hit was still on the GPU"),
         ("whole blocks", [], 3, "only 32 tokens were restored"),
+        ("only appends", [], 3, "rewritten end, at 46 tokens: only 32 tokens were restored"),
+        ("only appends", [], 3, "follow-up, at 49 tokens: only 48 tokens were restored"),
         ("always host", [], 3, "store: logprobs match, at 47 tokens: pages came from host memory"),
         ("always host", ["--tier", "host"], 0, "tokens from the host tier were restored"),
         ("always store", [], 3, "pages came from the store"),

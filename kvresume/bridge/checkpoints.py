@@ -64,13 +64,17 @@ class Checkpoints:
         self._recurrent = {i for i, g in enumerate(layout.groups) if g.kind is Kind.RECURRENT}
 
     def next_stop(self, request: Request, start_tokens: int) -> int | None:
-        """The next token count at which one of the request's steps should end."""
+        """The next token count at which one of the request's steps should end.
+
+        A request that saves nothing stops too, so that the hint can't change its rounding.
+        """
         stops = (point.num_tokens for point in self._points(request) if point.needs_stop)
         return min((stop for stop in stops if stop > start_tokens), default=None)
 
     def in_chunk(self, request: Request, chunk: Chunk) -> list[Cut]:
         """Ask before the step runs: it is the last in which the request holds all these blocks."""
-        assert request.run
+        if not (request.run and request.conversation.hints.stores):
+            return []
         saved_tokens = request.run.saved_tokens
         points = [point for point in self._points(request) if point.num_tokens > saved_tokens]
         cuts = {cut.num_tokens: cut for point in points if (cut := self._cut(point, chunk))}
@@ -148,8 +152,6 @@ class Checkpoints:
     def _points(self, request: Request) -> list[Point]:
         """Those that add to the checkpoint that it started from, and can be had now."""
         stored_tokens = request.stored_tokens
-        if not request.conversation.hints.stores:
-            return []
         return [
             point
             for point in request.points

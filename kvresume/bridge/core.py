@@ -91,7 +91,7 @@ class Bridge:
         # Ranks share a store, but not their host memory.
         writers = layout.writers if setup.store_is_lasting else None
         self.saves = Saves(layout, setup.capture_slots, writers, outbox, counters)
-        self._points = Points(layout, setup.min_last_chunk_tokens)
+        self.points = Points(layout, setup.min_last_chunk_tokens)
         self.checkpoints = Checkpoints(layout, self.saves, running_is_spare=setup.running_is_spare)
         self.queue = Queue(api, outbox, counters, enforce=setup.enforce_admission)
         self._questions = Questions(setup.lookup_timeout_seconds, outbox, counters)
@@ -136,7 +136,7 @@ class Bridge:
         record = Record(request_id, conversation, conversation.turn, len(prompt.tokens), now)
         turn = conversation.latest
         forecast = self.conversations.habits.forecast(conversation.habit, turn)
-        points = self._points.of(prompt, turn, forecast, stop_tokens) if hints.stores else []
+        points = self.points.of(prompt, turn, forecast, stop_tokens)
         request = Request(request_id, handle, conversation, record, turn, forecast, points)
         self.requests[request_id] = request
         explainer = self._explainer
@@ -175,7 +175,7 @@ class Bridge:
             stored_tokens=restore.selected_tokens,
             reply_edge_tokens=len(restore.prompt.tokens),
         )
-        request.points += self._points.branch(branch_tokens)
+        request.points += self.points.branch(branch_tokens)
         if not request.was_admitted:
             self._outbox.directory += renewed_claims(
                 request, restore.prompt, self.conversations, self._setup.layout

@@ -33,6 +33,11 @@ class Points:
         self._min_last_chunk_tokens = min_last_chunk_tokens
         self._is_recurrent = any(group.kind is Kind.RECURRENT for group in layout.groups)
 
+    @property
+    def are_exact(self) -> bool:
+        """Whether a checkpoint can end at any token of a prompt."""
+        return self._min_last_chunk_tokens is not None and not self._layout.needs_edges
+
     def of(
         self, prompt: Prompt, turn: Turn, forecast: Forecast, stop_tokens: Collection[int]
     ) -> list[Point]:

@@ -1,6 +1,6 @@
 """Agents behind small chat templates, in token ids."""
 
-import os
+import itertools
 import random
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -35,6 +35,10 @@ def render(messages, style):
             prompt += [THINK, *reasoning, UNTHINK]
         prompt += [*message.content, END, NEWLINE]
     return [*prompt, START, ASSISTANT, NEWLINE, THINK, NEWLINE]
+
+
+def _common_tokens(one, other):
+    return len(list(itertools.takewhile(bool, map(int.__eq__, one, other))))
 
 
 class Agent:
@@ -77,7 +81,7 @@ class Agent:
 
     def _turn(self):
         engine, prompt = self._engine, render(self.messages, self._style)
-        shared = (len(os.path.commonprefix([prompt[:-1], one])) for one in self._earlier)
+        shared = (_common_tokens(prompt[:-1], one) for one in self._earlier)
         shared_tokens = max(shared, default=0)
         engine.clock.now += 1
         reply_tokens = self._chance.randint(20, 30)

@@ -33,6 +33,7 @@ FAULTS = (
 )
 HINTS = ({"save": False}, {"last_turn": True}, {"keep_seconds": 2})
 MAX_TOKENS = 256
+END_OF_MESSAGE = 9
 MAX_STEPS = 20_000
 _FAILED_ASSERTIONS = {"wrong KV": "wrong page"}
 _FAILED_ASSERTIONS |= {kind: kind for kind in ("foreign KV", "stale KV", "unwritten KV")}
@@ -141,6 +142,8 @@ class Scenario:
             (chance.random() * spread, agent, random.Random(chance.random()), [], turns)
             for agent, turns in enumerate(chance.choices([1, 2, 2, 3], k=chance.randint(4, 8)))
         )
+        # A chat template ends each prompt with these, and may drop them with the reply.
+        self._template = random.Random(seed).choice([[], [], [1, 2], [1, 2, 3, 4, 5]])
         self._live = {}
         self._counts = Counter()
 
@@ -198,14 +201,16 @@ class Scenario:
                 history = history[: chance.randint(0, len(history))]
             reply = chance.choice([1, 3, 8, 20, 20, chance.randint(1, 70)])
             new_tokens = chance.randint(1, chance.choice([20, 20, 60, 200]))
-            prompt = (history or self._system_prompt) + _tokens(chance, new_tokens)
+            prompt = [*(history or self._system_prompt), END_OF_MESSAGE]
+            prompt = (prompt + _tokens(chance, new_tokens))[: MAX_TOKENS - reply - 16]
             skips = chance.random() < 0.15 and "logprobs" in self.faults
             hints = chance.choice([*[{}] * 9, *HINTS])
+            stops = {"stop_token_ids": [END_OF_MESSAGE]} if self._template else {}
             request = self._engine.submit(
                 f"agent {agent} turn -{turns}",
-                prompt[: MAX_TOKENS - reply - 8],
+                prompt + self._template,
                 reply,
-                sampling=hinted(hints) | ({"prompt_logprobs": 1} if skips else {}),
+                sampling=hinted(hints) | stops | ({"prompt_logprobs": 1} if skips else {}),
                 priority=chance.randrange(3),
                 arrival_time=now + agent / 1e6,
             )
@@ -220,6 +225,8 @@ class Scenario:
             if turns > 1:
                 at = self._engine.clock.now + chance.choice([0, 0.05, 1])
                 history = list(request.all_token_ids)
+                if self._template and chance.random() < 0.7:
+                    del history[request.num_prompt_tokens - len(self._template) :]
                 heapq.heappush(self._arrivals, (at, agent, chance, history, turns - 1))
 
     def _inject(self):

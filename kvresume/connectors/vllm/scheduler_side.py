@@ -329,7 +329,7 @@ class SchedulerSide:
                     for g in layout.groups
                 ],
                 "exact": layout.is_exact,
-                "exact_prompts": not layout.needs_edges,
+                "exact_prompts": bridge.points.are_exact,
                 "ranks": layout.num_ranks,
                 "pool_blocks": pool.num_gpu_blocks,
             },

@@ -1,4 +1,4 @@
-"""The three cases, run against one tier."""
+"""The cases, run against one tier."""
 
 import asyncio
 import itertools
@@ -18,6 +18,9 @@ REPLY_TOKENS = 8
 COMPARED_TOKENS = 12
 BRANCH_TOKENS = (7, 22)
 """What each branch adds to the history."""
+TEMPLATE_TOKENS = 6
+"""Like a reasoning template's, these end each prompt, and the next turn may drop them."""
+_LOOP_TURNS = 2
 _ATTEMPTS = 3
 _MARGIN_TOKENS = 2 + max(BRANCH_TOKENS) + COMPARED_TOKENS
 
@@ -26,6 +29,8 @@ class Case(StrEnum):
     LOGPROBS = "logprobs match"
     PROMPT = "hit ends in the prompt"
     REPLY = "hit ends in the reply"
+    REWRITTEN = "rewritten end"
+    FOLLOW_UP = "follow-up"
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class TierRun:
         self._say = say
         self._result = TierResult(tier, {case: [] for case in Case})
         self._edge_tokens = _edge_tokens(engine, prompt_tokens)
+        self._template = self._tokens(TEMPLATE_TOKENS)
 
     async def run(self) -> TierResult:
         engine, result = self._engine, self._result
@@ -69,6 +75,8 @@ class TierRun:
         for offset, in_reply in itertools.product((-1, 0, 1), (False, True)):
             alone.append(await self._interrupted(self._edge_tokens + offset, in_reply))
             branched.append(await self._branched(self._edge_tokens + offset, in_reply))
+        for offset, case in itertools.product((-2, 1), (Case.REWRITTEN, Case.FOLLOW_UP)):
+            branched.append(await self._templated(self._edge_tokens + offset, case))
         await engine.let_saves_end()
         await engine.evict_gpu(lambda done, total: self._say(f"evicting: {done} of {total}"))
         self._say("restoring")
@@ -102,6 +110,21 @@ class TierRun:
             reference = await self._engine.complete(branch, COMPARED_TOKENS)
             probes.append(_Probe(branch, reference.continuation))
         return _Conversation(Case.REPLY if in_reply else Case.PROMPT, salt, end_tokens, probes)
+
+    async def _templated(self, end_tokens: int, case: Case) -> _Conversation:
+        """The second turn shows the engine what the template drops, and the probe drops it again.
+
+        Before a follow-up, a tool loop goes on from that turn with the template's tokens kept.
+        """
+        history, salt = self._tokens(end_tokens), secrets.token_hex(16)
+        await self._engine.complete(history[: end_tokens * 3 // 4] + self._template, 1, salt)
+        prompt = history + self._template
+        for _ in range(1 + _LOOP_TURNS * (case is Case.FOLLOW_UP)):
+            answer = await self._engine.complete(prompt, 2, salt)
+            prompt = prompt + answer.continuation.tokens + self._template
+        branch = history + self._tokens(max(BRANCH_TOKENS))
+        reference = await self._engine.complete(branch, COMPARED_TOKENS)
+        return _Conversation(case, salt, end_tokens, [_Probe(branch, reference.continuation)])
 
     async def _first_turn(
         self, end_tokens: int, in_reply: bool
@@ -143,13 +166,18 @@ class TierRun:
             return "nothing was restored"
         if first.restored_tokens < (first.cached_tokens or 0):
             return "part of the hit was still on the GPU"
-        if self._engine.layout.is_exact and first.restored_tokens < conversation.end_tokens:
+        if self._is_exact(conversation.case) and first.restored_tokens < conversation.end_tokens:
             return f"only {first.restored_tokens} tokens were restored"
         if self._result.tier is Tier.HOST and from_store:
             return "pages came from the store. Raise host_memory, or lower --prompt-tokens"
         if self._result.tier is Tier.STORE and from_store < restored:
             return "pages came from host memory"
         return None
+
+    def _is_exact(self, case: Case) -> bool:
+        is_templated = case in (Case.REWRITTEN, Case.FOLLOW_UP)
+        in_prompt = self._engine.has_exact_prompts and (is_templated or case is Case.PROMPT)
+        return in_prompt or (self._engine.layout.is_exact and not is_templated)
 
     def _tokens(self, count: int) -> list[int]:
         return self._random.choices(TOKEN_IDS, k=count)

@@ -46,6 +46,7 @@ class Server:
     model: str
     max_tokens: int
     layout: Layout
+    has_exact_prompts: bool
     pool_blocks: int
     tiers: list[Tier]
     """The tiers that keep checkpoints."""
@@ -71,6 +72,7 @@ class Server:
                 model or first["id"],
                 int(first["max_model_len"]),
                 Layout(groups, page_bytes=(), is_exact=layout["exact"]),
+                layout["exact_prompts"],
                 layout["pool_blocks"],
                 [tier for tier in Tier if kept[tier]],
             )
