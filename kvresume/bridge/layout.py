@@ -25,6 +25,8 @@ class Kind(StrEnum):
     CHUNKED = "chunked"
     RECURRENT = "recurrent"
     RING = "ring"
+    REPLAYED = "replayed"
+    """A window that the engine never caches, and rebuilds after a hit by running it again."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,16 @@ class Group:
     """The most that a request holds at once, if the engine recycles them."""
     draft_blocks: int = 0
     """Blocks beyond the last token's, for the states of speculative tokens."""
+    gap_blocks: int = 0
+    """The most null blocks in a row that the engine leaves between those that a request holds."""
 
     @property
     def is_state(self) -> bool:
-        """It has one live page, which every token rewrites. So that page serves one token count."""
-        return self.kind in (Kind.RECURRENT, Kind.RING)
+        """Its live pages serve one token count, so no two checkpoints share them.
+
+        Every token rewrites a state or a ring. The rows before a replayed window may be unwritten.
+        """
+        return self.kind in (Kind.RECURRENT, Kind.RING, Kind.REPLAYED)
 
     def live_blocks(self, num_tokens: int) -> range:
         """The positions in the block table that the token after these reads."""
@@ -52,7 +59,7 @@ class Group:
                 return range(1)
             case Kind.FULL:
                 first_token = 0
-            case Kind.WINDOW:
+            case Kind.WINDOW | Kind.REPLAYED:
                 first_token = num_tokens - self.reach_tokens
             case Kind.CHUNKED:
                 first_token = num_tokens - num_tokens % self.reach_tokens
@@ -71,8 +78,13 @@ class Group:
     def page_ends(self, blocks: range, num_tokens: int) -> list[int]:
         """The token count at which each of these blocks ends, in a checkpoint of ``num_tokens``."""
         if self.is_state:
-            return [num_tokens]
+            return [num_tokens] * len(blocks)
         return [min((block + 1) * self.block_tokens, num_tokens) for block in blocks]
+
+
+def replay_tokens(groups: Sequence[Group]) -> int:
+    """How many of a hit's last tokens the engine runs again, unless their window is loaded."""
+    return max((g.reach_tokens + 1 for g in groups if g.kind is Kind.REPLAYED), default=0)
 
 
 @dataclass(frozen=True)
@@ -113,10 +125,18 @@ class Layout:
         """At multiples of this the engine can set a recurrent state aside, and a ring is spent."""
         return math.lcm(*(g.block_tokens for g in self.groups if g.kind is not Kind.RING))
 
-    def spent_rings(self, num_tokens: int) -> tuple[int, ...]:
-        """At an edge a ring holds only tokens that a checkpoint doesn't need, or doesn't cover."""
-        rings = (index for index, group in enumerate(self.groups) if group.kind is Kind.RING)
-        return () if num_tokens % self.edge_tokens else tuple(rings)
+    @property
+    def replay_tokens(self) -> int:
+        return replay_tokens(self.groups)
+
+    def blank_groups(self, num_tokens: int) -> tuple[int, ...]:
+        """The groups for which a checkpoint stores zeros.
+
+        At an edge a ring holds only tokens that a checkpoint doesn't need, or doesn't cover. And
+        the engine can replay a window there, as it does after a hit in its own cache.
+        """
+        blank = (i for i, g in enumerate(self.groups) if g.kind in (Kind.RING, Kind.REPLAYED))
+        return () if num_tokens % self.edge_tokens else tuple(blank)
 
     def resume_blocks(self, num_tokens: int, shared_tokens: int = 0) -> int:
         """How many blocks a checkpoint takes, beyond a prefix that it shares."""
@@ -128,6 +148,8 @@ class Layout:
         A window is kept from the last boundary's on where it can be, so that the checkpoint also
         serves a retry, and a prompt that differs in the last few tokens.
         """
+        if num_tokens <= self.replay_tokens and self.blank_groups(num_tokens):
+            return None  # the engine would replay all of it
         boundary = (num_tokens - 1) // self.boundary_tokens * self.boundary_tokens
         held_from = []
         for group, table in zip(self.groups, tables, strict=True):

@@ -134,7 +134,7 @@ def check_shape(manifest: Manifest, layout: Layout) -> None:
         expected = [count if rank[index] else 0 for rank in layout.page_bytes]
         if (
             not 0 <= stored.first_block == live.stop - count
-            or (group.is_state and count != 1)
+            or (group.is_state and count != len(live))
             or [len(pages) for pages in stored.ranks] != expected
         ):
             raise ManifestError("it has too few or too many pages")

@@ -225,7 +225,7 @@ class Saves:
         groups = zip(save.block_ids, save.stored_before, plan.blocks, strict=True)
         new_ids = [ids[first : first + len(blocks)] for ids, first, blocks in groups]
         slot, conversation = save.slot if plan.is_whole else None, save.request.conversation.id
-        blank = self._layout.spent_rings(len(save.prompt.tokens))
+        blank = self._layout.blank_groups(len(save.prompt.tokens))
         self._outbox.workers.append(
             Store(save.id, plan.manifest_id, new_ids, slot, conversation, save.writers, blank)
         )

@@ -6,6 +6,7 @@ from vllm.v1.request import RequestStatus
 
 from kvresume.bridge.messages import Load
 from kvresume.tools.simulator.core import Core
+from tests.rig.pages import replay_tokens_of
 
 
 class CheckedCore(Core):
@@ -20,9 +21,19 @@ class CheckedCore(Core):
     def execute(self, scheduled):
         jobs = scheduled.kv_connector_metadata.jobs if self.connector else []
         loads = [job for job in jobs if isinstance(job, Load)]
-        loading = {i for load in loads for part in load.segments or () for i in part.block_ids}
+        parts = (
+            part for load in loads for part in load.segments or () if self._is_read(load, part)
+        )
+        loading = {block_id for part in parts for block_id in part.block_ids}
         assert loading.isdisjoint(scheduled.new_block_ids_to_zero or ())
         return super().execute(scheduled)
+
+    def _is_read(self, load, part):
+        """A window that vLLM will replay is loaded as zeros, so vLLM may as well zero it."""
+        if not replay_tokens_of(self.manager.coordinator.single_type_managers[part.group]):
+            return True
+        request = self.scheduler.requests[load.request_id]
+        return part.group in self.connector.get_loaded_kv_cache_group_ids(request)
 
     def _deliver(self, scheduled, result):
         by_client = super()._deliver(scheduled, result)

@@ -1,9 +1,11 @@
 """Small models of each cache layout: functions from the engine's config to its cache layers."""
 
+from dataclasses import replace
+
 import torch
 from vllm.v1 import kv_cache_interface as interface
 
-from kvresume.connectors.vllm.compat import HAS_LAYER_CONFIGS
+from kvresume.connectors.vllm.compat import HAS_LAYER_CONFIGS, RELEASE
 from kvresume.tools.simulator.config import HEADS, attention, full, layer
 from tests.rig.config import BLOCK
 
@@ -27,6 +29,25 @@ def _chunked():
 def _latent(**fields):
     fields = {"block_size": BLOCK, **_LATENT, **fields}
     return layer("MLAAttentionSpec", "FullAttentionManager", fields, "MLAAttentionSpec")
+
+
+def _replayed(**params):
+    fields = {"block_size": BLOCK, **_LATENT}
+    names = "SlidingWindowMLASpec", "SlidingWindowManager"
+    params = params or {"bounded_replay": True}
+    return layer(*names, fields, "MLAAttentionSpec", sliding_window=WINDOW, **params)
+
+
+def _drafters_window(config):
+    return layer(
+        None,
+        "DFlashSlidingWindowManager",
+        {"block_size": BLOCK, **HEADS},
+        sliding_window=WINDOW,
+        num_speculative_tokens=config.num_speculative_tokens,
+        max_in_flight_steps=config.max_concurrent_batches,
+        num_lookahead_tokens=config.num_lookahead_tokens,
+    )
 
 
 def _ring(config):
@@ -118,6 +139,38 @@ def mixture(config):
     return _named(_state(config), _window(), *ring(config).values())
 
 
+def replayed(config):
+    """vLLM keeps the window out of its prefix cache, and after a hit runs its tokens again."""
+    return _named(_replayed(), _latent())
+
+
+def replayed_with_ring(config):
+    """As DeepSeek V4.1."""
+    return _named(_replayed(), *ring(config).values())
+
+
+def rebuilt(config):
+    """As DeepSeek V4's compressor on ROCm, if another connector asks for that. From vLLM 0.36."""
+    return _named(_replayed(), _replayed(rebuilt_by_replay=True), _latent())
+
+
+def dflash(config):
+    """Full attention with a DFlash drafter's window, from vLLM 0.36."""
+    return _named(attention(config), _drafters_window(config))
+
+
+def recurrent_dflash(config):
+    return _named(_state(config), *dflash(config).values())
+
+
+def self_addressed(config, **fields):
+    """MLA with Kimi K3.1's indexer page beside it, from vLLM 0.36."""
+    from vllm.models.kimi_k3.common.dsa_cache import SelfAddressedMLASpec
+
+    indexer = _latent(head_size=132, dtype=torch.uint8, **fields)
+    return _named(_latent(), replace(indexer, spec=SelfAddressedMLASpec.from_spec(indexer.spec)))
+
+
 def unknown(config):
     fields = {"block_size": BLOCK, **HEADS}
     return _named(*[layer("RSWASpec", "RSWAManager", fields, rswa_window=WINDOW)] * 2)
@@ -126,3 +179,6 @@ def unknown(config):
 WITHOUT_STATE = [full, padded, quantized, window, only_window, uneven_window, chunked, sparse]
 WITH_STATE = [recurrent, only_recurrent, exporting, ring, mixture]
 ALL = WITHOUT_STATE + WITH_STATE
+REPLAYED = [replayed, replayed_with_ring]
+"""These aren't in ``ALL``, because at a block's edge they resume a window earlier."""
+DRAFTED = [dflash, recurrent_dflash] if RELEASE >= (0, 36) else []

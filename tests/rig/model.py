@@ -4,6 +4,8 @@ import zlib
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from tests.rig.pages import replay_tokens_of
+
 POISON = -7
 """For what a rejected draft leaves behind."""
 
@@ -12,6 +14,7 @@ class TagModel:
     def __init__(self, layers, manager, weights, num_drafts):
         self.layers = layers
         self._manager = manager
+        self._replay_tokens = max(map(replay_tokens_of, manager.coordinator.single_type_managers))
         self.num_drafts = num_drafts
         self.accepted_drafts = self.rejected_drafts = 0
         self.starts = defaultdict(list)
@@ -73,10 +76,11 @@ class TagModel:
         """As another connector's load would. It leaves the rest of the last block as it is."""
         tags = self.tags(request, end)
         for layer in self.layers:
-            first = layer.first_read(end)
-            if layer.kind != "CircularBuffer":
+            first, table = layer.first_read(end), tables[layer.manager.kv_cache_group_id]
+            if layer.kind != "CircularBuffer" and not layer.is_replayed:
                 first = max(first - first % layer.manager.block_size, start)
-            layer.write(tables[layer.manager.kv_cache_group_id], tags, first, end)
+            for run in layer.backed_runs(table, first, end):
+                layer.write(table, tags, *run)
 
     def skip_next_run(self, request_id):
         """Its load has failed, so vLLM will discard what this step gives."""
@@ -144,8 +148,13 @@ class TagModel:
                 self._draft_state(layer, table, tags, range(start, kept), end)
                 continue
             read = self._moved_states.get((layer, request_id), table)
-            assert layer.check(read, tags, start), f"{request_id} read wrong KV in {layer.name}"
-            layer.write(table, tags, start, end, self.noise)
+            first, written = layer.step_rows(
+                request, table, start, end, self._replay_tokens, is_first=is_first
+            )
+            is_right = layer.check(read, tags, first, start)
+            assert is_right, f"{request_id} read wrong KV in {layer.name}"
+            for rows in written:
+                layer.write(table, tags, *rows, self.noise)
             if exported := getattr(layer.manager, "_checkpoints", {}).get(request_id):
                 layer.write_state(table[exported[1]], tags[exported[0] - 1])
             if exported := self._exports.get(layer.manager.kv_cache_group_id, {}).get(request_id):

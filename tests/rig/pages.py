@@ -4,6 +4,14 @@ import zlib
 
 import torch
 
+from kvresume.connectors.vllm.compat import HAS_LAYER_CONFIGS
+
+
+def replay_tokens_of(manager):
+    if HAS_LAYER_CONFIGS:
+        return manager.prefix_replay_tokens(manager.manager_config)
+    return manager.kv_cache_spec.prefix_replay_tokens
+
 
 class Layer:
     """It takes its kind from vLLM's own manager, and nothing from kvresume."""
@@ -14,11 +22,35 @@ class Layer:
         self.pool_tokens = pool_tokens
         self.kind = type(manager).__name__.removesuffix("Manager")
         self.is_recurrent = self.kind == "Mamba"
+        self.is_replayed = replay_tokens_of(manager) > 0
 
     def first_read(self, start):
         if self.kind == "CircularBuffer":
             return start - start % self.pool_tokens
         return self.manager.get_num_skipped_tokens(start)
+
+    def step_rows(self, request, table, start, end, replay_tokens, *, is_first):
+        """The first token that a step reads, and the runs of tokens that it writes."""
+        first, replay_start = self.first_read(start), request.replay_start
+        if self.is_replayed:
+            # As DeepSeek V4.1's later layers do: the chunk's last window, if the prompt ends soon.
+            floor = end - replay_tokens if end - start > replay_tokens else 0
+            floor = min(max(floor, request.num_tokens - 2 * replay_tokens), end - 1)
+            # Its earlier layers read the whole of a restored window, however long the chunk.
+            return max(first, replay_start, 0 if is_first else floor), [(max(start, floor), end)]
+        if self.kind == "DFlashSlidingWindow":  # it drafts only once the prompt has ended
+            first = self.first_read(max(request.num_tokens, start))
+        elif replay_start and self.kind != "CircularBuffer":  # a replay leaves cached KV as it is
+            start = max(start, replay_start + replay_tokens)
+        return first, self.backed_runs(table, start, end)
+
+    def backed_runs(self, table, start, end):
+        """A DFlash drafter skips the tokens for which it has no block."""
+        if self.kind != "DFlashSlidingWindow":
+            return [(start, end)] * (start < end)
+        size = self.manager.block_size
+        blocks = (block for block in range(start // size, -(-end // size)) if table[block])
+        return [(max(start, block * size), min(end, (block + 1) * size)) for block in blocks]
 
 
 class TensorLayer(Layer):
@@ -29,14 +61,14 @@ class TensorLayer(Layer):
         salt = zlib.crc32(f"{rank} {name}".encode()) % 1000
         self._pattern = salt + torch.arange(heads * content, dtype=torch.int32).view(heads, content)
 
-    def check(self, table, tags, start):
-        """Whether every byte that the token at ``start`` reads is right."""
+    def check(self, table, tags, first, start):
+        """Whether every byte is right that the token at ``start`` reads, from ``first`` on."""
         if self.is_recurrent:
             if start == 0:
                 return True
             state = self.cache[table[(start - 1) // self.manager.block_size], :, 0]
             return torch.equal(state, self._pattern + tags[start - 1])
-        blocks, rows, expected = self._places(table, tags, self.first_read(start), start)
+        blocks, rows, expected = self._places(table, tags, min(first, start), start)
         return 0 not in blocks and torch.equal(self.cache[blocks, :, rows, 1:], expected[..., 1:])
 
     def write(self, table, tags, start, end, noise=0):

@@ -35,7 +35,8 @@ class SavedPages:
             if isinstance(job, Capture) and job.before_step == before_step:
                 self._check(job.save_id, {group: [i] for group, i in job.block_ids.items()})
             elif isinstance(job, Store) and before_step:
-                self._check(job.save_id, {g: ids[-2:] for g, ids in enumerate(job.block_ids)})
+                stored = (one for one in enumerate(job.block_ids) if one[0] not in job.blank_groups)
+                self._check(job.save_id, {group: ids[-2:] for group, ids in stored})
 
     def _check(self, save_id, block_ids):
         model, save = self._engine.model, self._engine.side.bridge.saves.pending.get(save_id)

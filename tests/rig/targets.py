@@ -1,4 +1,4 @@
-"""The cache layers of GLM-5.3-Flash and Qwen3.8-Flash-Next, from vLLM's models on no device.
+"""The cache layers of the largest agent models, from vLLM's model code on no device.
 
 Each function aligns the config's ``cache_config`` and resolves its layout as a start on a GPU
 does, and returns what the model runner collects. The rig's own model stays in the config.
@@ -7,21 +7,27 @@ The layer of an MTP drafter is not included.
 
 import copy
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from transformers import Glm5NextConfig, Qwen4ExpConfig
+from transformers import DeepseekV4Config, Glm5NextConfig, Qwen4ExpConfig
 from vllm.config import ModelConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 from vllm.model_executor.models import ModelRegistry
+from vllm.models.deepseek_v4.nvidia import flashmla as v4_attention
+from vllm.models.deepseek_v4.nvidia import model as v4_model
+from vllm.models.deepseek_v41.nvidia import flashmla as v41_attention
+from vllm.models.deepseek_v41.nvidia import vl_model as v41_model
 from vllm.models.glm5next.common import model as glm_model
 from vllm.models.qwen4_exp.nvidia import model as qwen_model
 from vllm.models.qwen4_exp.nvidia import ple_layer, qsa
 from vllm.platforms.interface import Platform
+from vllm.transformers_utils.configs.deepseek_v41 import DeepseekV41Config
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends import utils as backend_utils
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -57,6 +63,67 @@ QWEN = {
         "mrope_interleaved": True,
     },
 }
+# V4.1: from vLLM's recipe for deepseek-ai/DeepSeek-V4.1-Flash, and from several public projects
+# that quote its config. The numbers of heads and ranks shape only weights.
+DEEPSEEK = {
+    "vocab_size": 50000,
+    "hidden_size": 5120,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1280,
+    "o_lora_rank": 1024,
+    "o_groups": 8,
+    "rms_norm_eps": 1e-6,
+    "sliding_window": 128,
+    "compress_ratios": [0] * 2 + [2] * 18 + [1] * 20,
+    "kv_source_layer_ids": [2, 8, 14, 20],
+    "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 512,
+    "max_position_embeddings": 1048576,
+    "rope_theta": 10_000,
+    "compress_rope_theta": 160_000,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 16,
+        "original_max_position_embeddings": 65536,
+    },
+}
+
+
+def deepseek_v4_flash(config):
+    """With transformers' default dimensions."""
+    published = DeepseekV4Config()
+    if not HAS_LAYER_CONFIGS:  # earlier releases read the config as the checkpoint has it
+        published.compress_ratios = [published.compress_rates[one] for one in published.layer_types]
+        published.rope_parameters = dict(DEEPSEEK["rope_parameters"])
+    build = partial(_deepseek_attention, v4_attention, block_tokens=256)
+    return _layers(config, v4_model.DeepseekV4ForCausalLM, published, build, fp8=True)
+
+
+def deepseek_v4_1_flash(config):
+    published = DeepseekV41Config(text_config=copy.deepcopy(DEEPSEEK))
+    build = partial(_deepseek_attention, v41_attention, block_tokens=128)
+    return _layers(config, v41_model.DeepseekV41ForCausalLM, published, build, fp8=True)
+
+
+def _deepseek_attention(module, config, *, block_tokens):
+    """The attention layers with FlashMLA, which own all of the model's caches."""
+    config.kernel_config = copy.copy(config.kernel_config)
+    config.kernel_config.enable_jit_warmup = False
+    config.cache_config.block_size = block_tokens
+    config.cache_config.user_specified_block_size = True
+    with (
+        mock.patch.object(torch.cuda, "Event"),
+        mock.patch.object(module, "compute_fp8_einsum_recipe", return_value=(None, None)),
+        # vLLM 0.32 replays a window only with that runner.
+        mock.patch.object(type(config), "use_v2_model_runner", True, create=True),
+    ):
+        for index in range(config.model_config.hf_config.num_hidden_layers):
+            module.DeepseekV4FlashMLAAttention(config, f"model.layers.{index}.attn")
 
 
 def glm_5_3_flash(config, *, fp8=False):

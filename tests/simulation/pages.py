@@ -13,13 +13,13 @@ class ListLayer(Layer):
         self._memory = memory
         self._size = 1 if self.is_recurrent else manager.block_size
 
-    def check(self, table, tags, start):
+    def check(self, table, tags, first, start):
         if self.is_recurrent:
             block_id = table[(start - 1) // self.manager.block_size]
             return start == 0 or self._read(block_id) == [tags[start - 1]]
         return all(
-            block_id and self._read(block_id)[row : row + stop - first] == tags[first:stop]
-            for block_id, row, first, stop in self._runs(table, self.first_read(start), start)
+            block_id and self._read(block_id)[row : row + stop - begin] == tags[begin:stop]
+            for block_id, row, begin, stop in self._runs(table, first, start)
         )
 
     def write(self, table, tags, start, end, noise=0):

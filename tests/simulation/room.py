@@ -58,5 +58,7 @@ class Room:
         now = self._coordinator.get_num_blocks_to_allocate(
             request.request_id, end, hit.blocks, 0, computed_tokens, local_tokens, end
         )
-        # That is for one step to the end. Over several, each step in flight has a state of its own.
-        return now + sum(g.max_blocks for g in self._groups if g.kind is Kind.RECURRENT)
+        # That is for one step to the end. Over several, each step in flight has a state of its own,
+        # or a tail of its own in a drafter's window.
+        by_step = (g for g in self._groups if g.kind is Kind.RECURRENT or g.gap_blocks)
+        return now + sum(group.max_blocks for group in by_step)

@@ -32,6 +32,7 @@ FAULTS = (
     *("weight updates", "other loads", "outages"),
 )
 HINTS = ({"save": False}, {"last_turn": True}, {"keep_seconds": 2})
+LAYOUTS = layouts.ALL + layouts.REPLAYED + layouts.DRAFTED
 MAX_TOKENS = 256
 MAX_STEPS = 20_000
 _FAILED_ASSERTIONS = {"wrong KV": "wrong page"}
@@ -50,7 +51,7 @@ class Result:
 
 
 def choose_setup(seed, chance, admission):
-    layers = layouts.ALL[seed % len(layouts.ALL)]
+    layers = LAYOUTS[seed % len(LAYOUTS)]
     drafts = chance.choice([0, 0, 0, 2])
     setup = Setup(
         blocks=64,
@@ -58,7 +59,7 @@ def choose_setup(seed, chance, admission):
         settings={
             "admission": admission,
             "max_wait": chance.choice([0.1, 0.5, 2, 60]),
-            "make_way_after": (0.01, 0.1, 5)[seed % 3],
+            "make_way_after": (0.01, 0.1, 5)[seed // len(LAYOUTS) % 3],
             "lookup_timeout": chance.choice([0.5, 10]),
         },
         store_pages=chance.choice([24, 60, 200, 2000]),
@@ -66,7 +67,8 @@ def choose_setup(seed, chance, admission):
         ranks=chance.choice([1, 1, 2]),
         stages=1 if drafts else chance.choice([1, 1, 1, 2]),
         drafts=drafts,
-        prefix_caching=layers in layouts.WITH_STATE or chance.random() < 0.9,
+        prefix_caching=layers in (*layouts.WITH_STATE, layouts.recurrent_dflash)
+        or chance.random() < 0.9,
         max_tokens=MAX_TOKENS,
         scheduler={
             "max_num_batched_tokens": chance.choice([48, 96, 512]),
@@ -148,7 +150,7 @@ class Scenario:
         trace, violation = 0, None
         allowance = mock.patch.object(ledger, "REPLY_TOKENS", self._reply_tokens)
         copies = mock.patch.object(decision, "MAX_COPIES", self._max_copies)
-        other_index = self._seed // 13 % 2 if "other loads" in self.faults else None
+        other_index = self._seed // len(LAYOUTS) % 2 if "other loads" in self.faults else None
         engine = CheckedEngine(self.setup, self._world, other_index=other_index)
         with allowance, copies, closing(engine):
             if engine.other:

@@ -233,8 +233,8 @@ class KVResumeConnector(base.KVConnectorBase_V1, SupportsHMA):
         return answer, bool(answer)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
-        """All groups, rings too. vLLM could otherwise zero their blocks under the copy."""
-        return self.scheduler_side.group_ids if self.scheduler_side else ()
+        """Rings too. vLLM could otherwise zero their blocks under the copy."""
+        return self.scheduler_side.loaded_groups(request) if self.scheduler_side else ()
 
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int, *_: Any, **__: Any

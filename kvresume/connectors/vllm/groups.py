@@ -1,7 +1,7 @@
 """Reads vLLM's cache groups and their layers' specs, and says which we can't checkpoint."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from vllm import envs
@@ -24,11 +24,13 @@ _KIND_OF_SPEC = {
 _KIND_OF_MANAGER = {  # from 0.35, a spec tells only what a page looks like
     "FullAttentionManager": Kind.FULL,
     "SlidingWindowManager": Kind.WINDOW,
+    "DFlashSlidingWindowManager": Kind.WINDOW,
     "ChunkedLocalAttentionManager": Kind.CHUNKED,
     "MambaManager": Kind.RECURRENT,
     "CircularBufferManager": Kind.RING,
 }
-_PAGE_SPECS = {"AttentionSpec", "MLAAttentionSpec", "MambaSpec"}
+_PAGE_SPECS = {"AttentionSpec", "MLAAttentionSpec", "SelfAddressedMLASpec", "MambaSpec"}
+_LATENT_SPECS = {"MLAAttentionSpec", "SlidingWindowMLASpec", "SelfAddressedMLASpec"}
 _PAGE_FIELDS = (
     *("shapes", "dtypes", "mamba_type", "state_alignment"),
     *("kv_quant_mode", "cache_dtype_str", "tokens_per_state", "kv_head_major_slots"),
@@ -68,7 +70,18 @@ def layer_format(spec: Any) -> str:
 
 def is_replicated(spec: Any) -> bool:
     """A latent page has no heads to divide, so each tensor-parallel rank computes all of it."""
-    return type(spec).__name__ in ("MLAAttentionSpec", "SlidingWindowMLASpec")
+    return type(spec).__name__ in _LATENT_SPECS
+
+
+def is_spread(spec: Any, tensor: Any, module: Any) -> bool:
+    """Whether the layer's kernel keeps rows in the page's padding, which ``tensor`` leaves out.
+
+    vLLM can give a kernel a view with smaller blocks, and spreads those over the padded page.
+    """
+    may_split = type(spec).__name__ == "SelfAddressedMLASpec" or pool_tokens([spec]) > 1
+    if module is None or not may_split or spec.page_size_bytes == layer_page_bytes(spec):
+        return False
+    return len(module.kv_cache) > len(tensor)
 
 
 def pool_tokens(specs: Iterable[Any]) -> int:
@@ -93,6 +106,8 @@ def groups_of(vllm_config: Config, kv_cache_config: CacheConfig) -> tuple[Group,
         except UnsupportedError as error:
             text = f"cache group {index} is {error}, which is not supported"
             raise UnsupportedError(text) from None
+    if any(group.kind is Kind.REPLAYED for group in groups):
+        _require_replay_at_edges(groups)
     return tuple(groups)
 
 
@@ -127,6 +142,20 @@ def _require_causal(modules: Mapping[str, Any]) -> None:
             raise UnsupportedError(f"layer {name} is non-causal attention, which is not supported")
 
 
+def _require_replay_at_edges(groups: Sequence[Group]) -> None:
+    """vLLM replays a window only where all groups' blocks end, and we need that at every edge."""
+    edge_tokens = math.lcm(*(group.block_tokens for group in groups if group.kind is Kind.FULL))
+    for group in groups:
+        if group.kind not in (Kind.FULL, Kind.REPLAYED, Kind.RING):
+            raise UnsupportedError(
+                f"a replayed window beside a {group.kind} group is not supported"
+            )
+        if edge_tokens % group.block_tokens:
+            raise UnsupportedError(
+                "a replayed window needs full attention, in blocks that the others' sizes divide"
+            )
+
+
 def _is_several(spec: Any) -> bool:
     return type(spec).__name__ == "UniformTypeKVCacheSpecs"
 
@@ -136,14 +165,19 @@ def _group_of(vllm_config: Config, group: Any) -> Group:
     sizes = group if HAS_LAYER_CONFIGS else group.kv_cache_spec
     size, step_tokens = sizes.block_size, vllm_config.max_in_flight_tokens
     if kind is not Kind.RING and not sizes.prefix_cacheable:
-        raise UnsupportedError("one that vLLM rebuilds by replaying tokens")
+        # Some are rebuilt by another group's replay, or read further back than their own goes.
+        if kind is not Kind.WINDOW or sizes.prefix_replay_tokens != _reach_tokens(fields) + 1:
+            raise UnsupportedError("one that vLLM neither caches nor replays in full")
+        kind = Kind.REPLAYED
     match kind:
         case Kind.FULL:
             return Group(kind, size)
         case Kind.RING:
             return Group(kind, size, max_blocks=1)
-        case Kind.WINDOW:
-            reach = fields.sliding_window - 1 + fields.extra_retained_tokens
+        case Kind.WINDOW if HAS_LAYER_CONFIGS and _is_drafters(group):
+            return _drafters_window(vllm_config, group)
+        case Kind.WINDOW | Kind.REPLAYED:
+            reach = _reach_tokens(fields)
             return Group(kind, size, reach, blocks_for(reach + step_tokens, size) + 1)
         case Kind.CHUNKED:
             chunk = fields.attention_chunk_size
@@ -174,6 +208,25 @@ def _kind_of(group: Any) -> tuple[Kind, Any]:
         if kind is Kind.FULL and spec.non_causal:
             raise UnsupportedError("non-causal attention")
     return _KIND_OF_SPEC[type(specs[0]).__name__], specs[0]  # vLLM groups only one kind together
+
+
+def _reach_tokens(fields: Any) -> int:
+    return int(fields.sliding_window - 1 + fields.extra_retained_tokens)
+
+
+def _is_drafters(group: Any) -> bool:
+    return bool(group.manager_cls.__name__ == "DFlashSlidingWindowManager")
+
+
+def _drafters_window(vllm_config: Config, group: Any) -> Group:
+    """A DFlash drafter reads only past a prompt's end, so a chunk has blocks only for its tail."""
+    config, size = group.manager_config, group.block_size
+    reach, step_tokens = _reach_tokens(config.params), vllm_config.max_in_flight_tokens
+    if reach > config.params.tail_tokens:  # a load wouldn't get blocks for all of it
+        raise UnsupportedError("a drafter's window that is longer than its tail")
+    max_tokens = vllm_config.model_config.max_model_len
+    most = group.manager_cls.max_admission_blocks(config, size, step_tokens, max_tokens)
+    return Group(Kind.WINDOW, size, reach, most, gap_blocks=blocks_for(step_tokens, size))
 
 
 def _recurrent_group(vllm_config: Config, size: int, fields: Any) -> Group:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kvresume.bridge.admission import Capacity
-from kvresume.bridge.layout import Group, Kind, blocks_for
+from kvresume.bridge.layout import Group, Kind, blocks_for, replay_tokens
 from kvresume.connectors.vllm import compat
 from kvresume.connectors.vllm.protocols import Block, Hit, Manager, Request
 
@@ -46,6 +46,7 @@ class Ledger:
         self._pool_blocks: int = self._pool.num_gpu_blocks - 1  # one is vLLM's null block
         self._groups = groups
         self.recycles = any(group.kind is not Kind.FULL for group in groups)
+        self._replay_tokens = replay_tokens(groups)
         self._draft_tokens = draft_tokens
         self._request = request
         self._look_up = manager.get_computed_blocks  # before the gate wraps it
@@ -170,6 +171,8 @@ class Ledger:
             return self._measure_rest(entry)
         request, free_blocks = self._request(request_id), self.free_blocks()
         hits, local_tokens = self.local_hit(request)
+        if not restored_tokens and local_tokens <= self._replay_tokens:
+            hits, local_tokens = [()] * len(hits), 0  # vLLM drops a hit that it would replay whole
         prompt_end, reply_end = self._with_drafts(request.num_tokens), self._horizon(request)
         needed_blocks = peak_blocks = 0
         for group, hit in zip(self._groups, hits, strict=True):
@@ -177,6 +180,8 @@ class Ledger:
             if group.kind is Kind.RECURRENT and local_tokens:
                 # vLLM counts the GPU's older state as taken, even if a restore replaces it.
                 first = group.live_blocks(local_tokens).start
+            if group.gap_blocks:
+                first = 0  # vLLM wants room for such a window as if nothing were cached
             peak_blocks += _capped(group, _table_length(group, prompt_end) - first)
             needed_blocks += _capped(group, _table_length(group, reply_end) - first)
             if group.kind is Kind.FULL:
@@ -225,8 +230,11 @@ class Ledger:
         added_blocks = 0
         for group, table in zip(self._groups, tables, strict=True):
             blocks = _capped(group, _table_length(group, end_tokens) - len(table))
-            if group.max_blocks and in_prompt and blocks > 0:
-                blocks = min(blocks, group.max_blocks - _recyclable_blocks(table))
+            if group.gap_blocks and entry.place is None:  # vLLM checks that again after the load
+                blocks = _capped(group, _table_length(group, end_tokens))
+                blocks -= _recyclable_blocks(group, table)
+            elif group.max_blocks and in_prompt and blocks > 0:
+                blocks = min(blocks, group.max_blocks - _recyclable_blocks(group, table))
             added_blocks += max(blocks, 0)
         return added_blocks
 
@@ -249,7 +257,12 @@ def _capped(group: Group, num_blocks: int) -> int:
     return min(num_blocks, group.max_blocks or num_blocks)
 
 
-def _recyclable_blocks(table: Sequence[Block]) -> int:
+def _recyclable_blocks(group: Group, table: Sequence[Block]) -> int:
     """Those of a request's last blocks that come free when it lets go of them."""
-    held = itertools.takewhile(lambda block: not block.is_null, reversed(table))
-    return sum(block.ref_cnt == 1 for block in held)
+    num_blocks = gap_blocks = 0
+    for block in reversed(table):
+        gap_blocks = gap_blocks + 1 if block.is_null else 0
+        if gap_blocks > group.gap_blocks:
+            break
+        num_blocks += not block.is_null and block.ref_cnt == 1
+    return num_blocks

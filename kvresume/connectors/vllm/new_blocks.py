@@ -56,10 +56,15 @@ class NewBlocks:
     def has_foreign_tail(self, tables: Tables, num_tokens: int) -> bool:
         """Whether a checkpoint of these tokens could have another request's in its last pages."""
         for group, table in zip(self._groups, tables, strict=True) if self._foreign_until else ():
-            is_partial = not group.is_state and num_tokens % group.block_tokens
-            last = group.live_blocks(num_tokens).stop - 1
-            if (is_partial or group.kind is Kind.RING) and any(
-                self._foreign_until.get(i, 0) > num_tokens for i in table[last : last + 1]
+            live = group.live_blocks(num_tokens)
+            if group.kind not in (
+                Kind.RING,
+                Kind.REPLAYED,
+            ):  # those may have unwritten rows anywhere
+                is_partial = not group.is_state and num_tokens % group.block_tokens
+                live = live[-1:] if is_partial else live[:0]
+            if any(
+                self._foreign_until.get(i, 0) > num_tokens for i in table[live.start : live.stop]
             ):
                 return True
         return False

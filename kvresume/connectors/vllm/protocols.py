@@ -36,6 +36,7 @@ class Request(Protocol):
     num_computed_tokens: int
     num_in_flight_tokens: int
     shared_prefix_boundary: int
+    replay_start: int
     skip_reading_prefix_cache: bool  # before 0.34
     skip_reading_external_kv: bool  # from 0.34
     has_failed_kv_load: bool  # from 0.36

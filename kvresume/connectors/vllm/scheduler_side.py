@@ -28,7 +28,7 @@ from kvresume.bridge.outbox import Outbox
 from kvresume.bridge.request import Request
 from kvresume.bridge.save import deletion_of
 from kvresume.connectors.log import Throttle
-from kvresume.connectors.vllm import compat, protocols, support
+from kvresume.connectors.vllm import compat, protocols, replay, support
 from kvresume.connectors.vllm.gate import Gate
 from kvresume.connectors.vllm.ledger import Ledger
 from kvresume.connectors.vllm.new_blocks import NewBlocks
@@ -60,7 +60,6 @@ class SchedulerSide:
     ) -> None:
         self._engine, self._config = engine, engine.vllm_config
         self._manager = engine.manager if engine.can_reserve else None
-        self.group_ids = tuple(range(len(engine.layout.groups)))
         self.storage, self._reporting, self._outbox, self._clock = storage, reporting, outbox, clock
         counters, history = reporting.counters, reporting.history
         self._log = Throttle()
@@ -145,6 +144,14 @@ class SchedulerSide:
         self._flush()
         return restore.missing_tokens if may_go else None
 
+    def loaded_groups(self, handle: protocols.Request) -> tuple[int, ...]:
+        """vLLM asks before a load and after it, by when checkpoints may have turned off."""
+        restore = self.bridge.restores.queued.get(handle.request_id)
+        offered_tokens = restore.selected_tokens if restore else 0
+        layout = self._engine.layout
+        loaded_tokens = layout.replay_tokens and handle.num_computed_tokens
+        return replay.loaded_groups(layout, loaded_tokens or offered_tokens)
+
     def allocated(self, handle: protocols.Request, blocks: Blocks, external_tokens: int) -> None:
         request_id, tables, now = handle.request_id, blocks.get_block_ids(), self._clock()
         self._new_blocks.allocated(handle, tables, is_restored=external_tokens > 0)
@@ -178,7 +185,7 @@ class SchedulerSide:
             failed=handle.status.name == "FINISHED_ERROR",
         )
         if cut := self.bridge.close(request, ending, now):
-            self._save(request, cut, tables)
+            self._save(request, cut, tables, ending.computed_tokens)
         self._new_blocks.finished(handle, tables)
         self._flush()
         return request.restored_tokens, request.store_tokens
@@ -235,9 +242,11 @@ class SchedulerSide:
                 # Without the manager there are only the blocks that the request was admitted with.
                 manager = self._engine.manager
                 blocks = manager.get_blocks(request.id) if manager else self._prefilling[request]
-                self._save(request, cut, blocks.get_block_ids())
+                self._save(request, cut, blocks.get_block_ids(), end)
 
-    def _save(self, request: Request, cut: Cut, tables: Tables) -> None:
+    def _save(self, request: Request, cut: Cut, tables: Tables, step_end: int) -> None:
+        if replay.lacks_window(self._engine.layout, request.handle, cut.num_tokens, step_end):
+            return
         prompt = prompt_of(request.handle, cut.num_tokens, self.storage.namespace.key)
         is_foreign = self._new_blocks.has_foreign_tail(tables, cut.num_tokens)
         save = self.bridge.checkpoints.save(

@@ -21,6 +21,7 @@ from kvresume.connectors.transfers.rank import RankTransfers
 from kvresume.connectors.vllm.groups import (
     UnsupportedError,
     is_replicated,
+    is_spread,
     layer_format,
     layer_page_bytes,
     layer_specs,
@@ -67,6 +68,7 @@ class WorkerSide:
         groups = [_layers(one, kv_caches, num_blocks) for one in kv_cache_config.kv_cache_groups]
         if not any(groups):
             raise UnsupportedError(f"rank {self._rank} has no layer with a KV cache")
+        _require_rows_in_place(vllm_config, groups)
         caches = {
             index: GroupCache([layer.tensor for layer in layers], num_blocks)
             for index, layers in enumerate(groups)
@@ -198,6 +200,13 @@ def _layers(group: Any, kv_caches: Mapping[str, torch.Tensor], num_blocks: int) 
             raise UnsupportedError(f"the KV tensor of layer {name} is not made of whole pages")
         layers.setdefault(tensor.data_ptr(), _Layer(name, spec, tensor))  # layers can share KV
     return list(layers.values())
+
+
+def _require_rows_in_place(vllm_config: Config, groups: list[list[_Layer]]) -> None:
+    modules = vllm_config.compilation_config.static_forward_context
+    for layer in (layer for layers in groups for layer in layers):
+        if is_spread(layer.spec, layer.tensor, modules.get(layer.name)):
+            raise UnsupportedError(f"layer {layer.name} keeps KV in the padding of its pages")
 
 
 def _page_format(vllm_config: Config, groups: list[list[_Layer]], device: torch.device) -> bytes:

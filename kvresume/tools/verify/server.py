@@ -126,7 +126,7 @@ class Server:
 
         ``on_filler`` is told a few times how many are done, and their total.
         """
-        groups = [group for group in self.layout.groups if group.kind is not Kind.RING]
+        groups = [one for one in self.layout.groups if one.kind not in (Kind.RING, Kind.REPLAYED)]
         has_full = any(group.kind is Kind.FULL for group in groups)
         # Windows and states leave only their last blocks in vLLM's cache, however long the prompt.
         wanted = max(group.reach_tokens + group.block_tokens + 1 for group in groups)
