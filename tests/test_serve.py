@@ -62,6 +62,12 @@ def test_vllm_knows_all_that_a_fragment_names(fragment, parser):
         ("/models/glm-5.3-flash-fp8/", "GLM-5.3-Flash"),
         ("Qwen/Qwen3.8-Flash-Next-FP8", "Qwen3.8-Flash-Next"),
         ("Qwen/Qwen3.5-9B", "Qwen3.5"),
+        ("Qwen/Qwen3.8-27B", "Qwen3.6, Qwen3.8"),
+        ("Qwen/Qwen3-Coder-480B-A35B-Instruct-FP8", "Qwen3-Coder"),
+        ("zai-org/GLM-5.3-BF16", "GLM-5 to 5.3"),
+        ("zai-org/GLM-4.5V", None),
+        ("deepseek-ai/DeepSeek-V4-Pro", "DeepSeek V4"),
+        ("deepseek-ai/DeepSeek-V4.1-Flash", "DeepSeek V4.1"),
         ("google/gemma-3n-E2B", None),
         ("GLM-5.3-Flash/something-else", None),
     ],
@@ -76,6 +82,25 @@ def test_local_model_is_picked_by_its_architecture(tmp_path):
     assert "qwen3_xml" in printed(str(folder))
     (folder / "config.json").write_text("{")
     assert "config.json isn't a model's config" in serve(str(folder)).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "family"),
+    [
+        ("Kimi-K2-Thinking", "DeepseekV3ForCausalLM", "Kimi K2-Thinking, K2.5 to K2.7"),
+        ("mine", "DeepseekV3ForCausalLM", "DeepSeek V3, V3.2"),
+        ("Qwen3-Coder-30B-A3B", "Qwen3MoeForCausalLM", "Qwen3-Coder"),
+        ("Qwen3-30B-A3B", "Qwen3MoeForCausalLM", None),
+    ],
+)
+def test_local_model_of_a_shared_architecture_needs_the_name(tmp_path, name, architecture, family):
+    (folder := tmp_path / name).mkdir()
+    (folder / "config.json").write_text(json.dumps({"architectures": [architecture]}))
+    assert getattr(fragment_for(str(folder), load_fragments()), "family", None) == family
+
+
+def test_no_preset_runs_a_models_own_code():
+    assert not [one.family for one in load_fragments() if "trust-remote-code" in one.flags]
 
 
 def test_preset(read_by_vllm):

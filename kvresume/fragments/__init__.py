@@ -28,6 +28,8 @@ class Fragment(BaseModel):
     """Patterns for the last part of a model's name or path, in any case."""
     architectures: list[str] = Field(min_length=1)
     """As in a local model's config.json."""
+    shares_architectures: bool = False
+    """Models with other chat formats have them too, so a local model needs the name as well."""
     layout: str
     tested: Literal["real engine", "scheduler only"]
     tested_with: str
@@ -40,18 +42,22 @@ def load_fragments(folder: Path = FOLDER) -> list[Fragment]:
 
 
 def fragment_for(model: str, fragments: Sequence[Fragment]) -> Fragment | None:
-    """A local model is known by its architecture, whatever its folder is called."""
+    """The longest pattern that matches wins. A local model must also have the architecture.
+
+    It needs no matching name, unless other families share that architecture.
+    """
+    unnamed = None
     if (config := Path(model, "config.json")).is_file():
         try:
             own = set(json.loads(config.read_bytes()).get("architectures") or ())
         except (OSError, ValueError, AttributeError, TypeError) as error:
             raise FragmentError(f"{config} isn't a model's config: {error}") from None
-        return next((one for one in fragments if own.intersection(one.architectures)), None)
+        fragments = [one for one in fragments if own.intersection(one.architectures)]
+        unnamed = next((one for one in fragments if not one.shares_architectures), None)
     name = Path(model).name.lower()
-    for fragment in fragments:
-        if any(fnmatch.fnmatchcase(name, pattern.lower()) for pattern in fragment.models):
-            return fragment
-    return None
+    by_pattern = {pattern.lower(): one for one in fragments for pattern in one.models}
+    matches = [pattern for pattern in by_pattern if fnmatch.fnmatchcase(name, pattern)]
+    return by_pattern[max(matches, key=len)] if matches else unnamed
 
 
 def flag_words(flags: Flags) -> list[str]:
