@@ -82,6 +82,8 @@ class Points:
     def _at(self, prompt: Prompt, num_tokens: int, role: Role) -> Point | None:
         """The point, if the engine can supply a checkpoint there."""
         layout, rest_tokens = self._layout, len(prompt.tokens) - num_tokens
+        if 0 < layout.replay_tokens < rest_tokens:  # such a window is whole only near the end
+            num_tokens -= num_tokens % layout.edge_tokens
         is_edge = not num_tokens % layout.edge_tokens
         if num_tokens <= 0 or (layout.needs_edges and not (is_edge and rest_tokens)):
             return None
