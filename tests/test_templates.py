@@ -55,6 +55,11 @@ class TestRewrittenEnds:
             resumed = rewriting(engine, dropped_tokens, lengths, 1000 * seed)[1]
             assert resumed >= EDGE - engine.side._engine.layout.edge_tokens
 
+    @each(layouts.REPLAYED)
+    def test_exact_in_a_replayed_window(self, start, layers):
+        engine = start(layers=layers, **ROOMY)
+        assert rewriting(engine, 4, [300, 397, 482, 519, 600])[2:] == [393, 478, 515]
+
     @each(layouts.ALL)
     @pytest.mark.parametrize("asynchronous", [False, True])
     def test_exact_once_seen(self, start, log, layers, asynchronous):
