@@ -8,7 +8,7 @@ from kvresume.bridge import habits
 from kvresume.bridge.keys import Media
 from kvresume.bridge.points import Role
 from tests.rig import layouts
-from tests.rig.chat import Agent, Style
+from tests.rig.chat import SYSTEM, USER, Agent, Message, Style, render
 from tests.rig.config import BLOCK
 from tests.rig.engine import tokens
 from tests.test_checkpoints import manifests
@@ -115,6 +115,16 @@ class TestRewrittenEnds:
         hits = [engine.turn([*prompt[:end], 1, 2]) for end in range(112, 161, BLOCK)]
         assert any(engine.resumed_at(hit) > 97 + engine.restored[hit.request_id] for hit in hits)
 
+    def test_so_it_does_after_a_stop_from_which_a_kernel_can_export(self, start):
+        options = {"prefix_cache_retention_interval": None, "prefix_match_unit": 4}
+        engine, prompt = start(layers=layouts.exporting, **ROOMY | options), tokens(140)
+        for length in (200, 301, 402, 503, 588):
+            engine.clear_gpu()
+            prompt = prompt[:-40] + tokens(length - len(prompt) + 40, length)
+            request = engine.turn(prompt)
+        assert engine.resumed_at(request) == 463
+        assert engine.resumed_at(engine.turn(prompt[:560] + tokens(9, 3))) >= 548
+
     def test_attention_takes_no_extra_step_for_a_templates_tokens(self, start):
         engine = start(layers=layouts.window, **ROOMY)
         agent = Agent(engine, Style.DROPPED, seed=0)
@@ -130,6 +140,15 @@ class TestRewrittenEnds:
         engine = start(layers=layouts.ring, enable_chunked_prefill=False, **ROOMY)
         assert rewriting(engine, 2, [40, 99, 166, 200]) == [0, 32, 96, 160]
 
+    def test_no_stop_where_the_runner_would_take_the_rest_for_drafts(self, start, monkeypatch):
+        monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+
+        def with_graphs(config):
+            config.model_config.enforce_eager = False
+
+        engine = start(layers=layouts.recurrent, drafts=1, edit=with_graphs, **ROOMY)
+        assert rewriting(engine, 2, [40, 99, 166]) == [0, 32, 96]
+
     def test_no_step_ends_inside_an_image(self, start):
         engine = start(layers=layouts.recurrent, **ROOMY)
         request = engine.add(tokens(99))
@@ -137,7 +156,7 @@ class TestRewrittenEnds:
         forecast = replace(ours.forecast, rewrites={10})
         for image, end in [(Media(60, 29, "a"), 89), (Media(60, 30, "a"), 99)]:
             prompt = replace(ours.restore.prompt, media=[image])
-            points = engine.side.bridge.points.of(prompt, ours.turn, forecast, ())
+            points = engine.side.bridge.points.of(prompt, ours.turn, forecast, set())
             assert [point.num_tokens for point in points if point.role is Role.END] == [end]
 
 
@@ -169,11 +188,23 @@ class TestOnAFullStore:
             lost.append(agent.ask())
         assert lost[0] < 2 * BLOCK  # nothing had shown what the template does
         assert lost[1] == 0
-        names = {
-            turn["conversation"]
-            for turn in engine.connector.reporting.history.latest(0)["latest_turns"][:1]
-        }
-        assert len(names) == 1
+        engine.catch_up()
+        records = list(engine.connector.reporting.history.records)[-25:]
+        assert len({record.conversation.name for record in records}) == 1
+
+    @pytest.mark.parametrize("detour", ["edit", "fork"])
+    def test_follow_up_after_a_detour_in_the_loop(self, full_store, detour):
+        engine = full_store(layouts.recurrent, max_model_len=2048, blocks=400)
+        agent = Agent(engine, Style.IN_LOOP, seed=0)
+        agent.ask(), agent.ask(), agent.call_tool(), agent.call_tool()
+        if detour == "edit":
+            agent.edit()
+        else:
+            fork = agent.fork(seed=1)
+            fork.call_tool(), fork.call_tool()
+        for _ in range(10):
+            agent.call_tool()
+        assert agent.ask() == 0
 
     def test_follow_up_would_be_lost_without_its_claim(self, full_store, monkeypatch):
         monkeypatch.setattr("kvresume.bridge.core.renewed_claims", lambda *_: [])
@@ -228,6 +259,22 @@ class TestReplies:
         assert miss["recomputed"][0]["detail"] == "not stored: earlier replies weren't sent back"
         assert [keeping.call_tool(), keeping.call_tool()] == [0, 0]
 
+    def test_stored_for_a_client_that_goes_on_from_one_of_several_samples(self, start):
+        engine, samples = start(**ROOMY), []
+        run = engine.model._run
+
+        def sample(request, *arguments):
+            shift = request in samples[1:] and not request.num_output_tokens
+            return [token + shift for token in run(request, *arguments)]
+
+        engine.model._run = sample
+        for seed in range(7):
+            samples[:] = [engine.add([*tokens(100, seed), 1, 2], 40) for _ in range(2)]
+            engine.drain()
+            engine.clear_gpu()
+            request = engine.turn([*samples[1].all_token_ids, *tokens(20, 99 + seed), 1, 2])
+            assert engine.resumed_at(request) == 141
+
     @each([layouts.full, layouts.window])
     def test_end_that_a_stop_string_takes_off(self, start, layers):
         engine, prompt, lost = start(layers=layers, **ROOMY), tokens(50), []
@@ -253,3 +300,21 @@ def test_system_prompts_checkpoint_has_nothing_of_the_first_user(start, layers):
     second.messages[1:] = []
     second.ask()
     assert max(engine.restored.values()) == 65
+
+
+@pytest.mark.parametrize("note_tokens", [8, 30])
+def test_dropped_end_of_one_clients_prompt_stays_out_of_anothers_page(start, note_tokens):
+    engine, note = start(block_size=64, **ROOMY), tokens(note_tokens, 99)
+    for length in (70, 120, 170, 220):
+        engine.stored_turn(tokens(length) + note)
+    system = tokens(90, 900)
+    engine.stored_turn(system + note)
+    request = engine.turn(system + tokens(3, 5), reply=1)
+    assert engine.restored[request.request_id] == 90
+
+
+def test_first_message_of_one_token_joins_no_other_conversation(start):
+    engine, system = start(**ROOMY), Message(SYSTEM, tokens(100))
+    for content in ([77], tokens(30, 1), [78], tokens(30, 2)):
+        engine.turn(render([system, Message(USER, content)], Style.KEPT))
+    assert (engine.status["conversations"], engine.status["returns"]) == (4, 0)

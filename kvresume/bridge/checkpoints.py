@@ -53,14 +53,19 @@ class Cut:
     num_tokens: int
     tails: Tails
     states: States = field(default_factory=dict)
+    extra_tokens: int = 0
+    """How many later tokens the model has written, or is about to."""
 
 
 class Checkpoints:
-    def __init__(self, layout: Layout, saves: Saves, *, running_is_spare: bool) -> None:
+    def __init__(
+        self, layout: Layout, saves: Saves, *, running_is_spare: bool, has_reply_edges: bool
+    ) -> None:
         """With ``running_is_spare``, the store may evict a running request's checkpoint."""
         self._layout = layout
         self._saves = saves
         self._running_is_spare = running_is_spare
+        self._has_reply_edges = has_reply_edges
         self._recurrent = {i for i, g in enumerate(layout.groups) if g.kind is Kind.RECURRENT}
 
     def next_stop(self, request: Request, start_tokens: int) -> int | None:
@@ -88,7 +93,7 @@ class Checkpoints:
     def in_reply(self, request: Request, kv_tokens: int) -> Cut | None:
         """The last edge that the reply has crossed, where the engine leaves an exact state."""
         run, layout = request.run, self._layout
-        if not run or layout.needs_edges or not request.saves_reply:
+        if not (run and self._has_reply_edges and request.saves_reply):
             return None
         edge = kv_tokens - kv_tokens % layout.edge_tokens
         if edge <= run.reply_edge_tokens:
@@ -109,7 +114,7 @@ class Checkpoints:
                 kv_tokens = prompt_tokens - max(request.forecast.rewrites)
                 kv_tokens -= kv_tokens % layout.boundary_tokens
             elif kv_tokens - trim_tokens > prompt_tokens:
-                kv_tokens -= trim_tokens
+                return Cut(kv_tokens - trim_tokens, tails, extra_tokens=trim_tokens)
             return Cut(max(kv_tokens, 0), tails)
         # A state takes in the steps in flight too, of which only the first has a known token.
         if layout.is_exact and ending.computed_tokens <= ending.known_tokens:
@@ -145,7 +150,9 @@ class Checkpoints:
             position = layout.groups[index].live_blocks(cut.num_tokens).start
             tables[index] = [*[NULL_BLOCK] * position, block_id]
         prompt = replace(prompt, tokens=tokens, conversation=conversation.name)
-        if save := self._saves.begin(request, prompt, claim, tables, cut.tails, now):
+        if save := self._saves.begin(
+            request, prompt, claim, tables, cut.tails, cut.extra_tokens, now
+        ):
             run.saved_tokens = len(save.prompt.tokens)
         return save
 
@@ -164,7 +171,8 @@ class Checkpoints:
         if not layout.has_state:
             is_due = num_tokens == chunk.end or (num_tokens < chunk.end and not point.needs_stop)
             is_full = num_tokens + -num_tokens % size <= chunk.end
-            return Cut(num_tokens, Tails.PINNED if is_full else Tails.REWRITTEN) if is_due else None
+            tails = Tails.PINNED if is_full else Tails.REWRITTEN
+            return Cut(num_tokens, tails, extra_tokens=chunk.end - num_tokens) if is_due else None
         if not chunk.start < num_tokens <= chunk.end:
             return None
         states = chunk.states.get(num_tokens, {})

@@ -20,7 +20,7 @@ from kvresume.bridge.manifest import Checkpoint
 from kvresume.bridge.messages import Claim, Expect, Forget, Phase
 from kvresume.bridge.outbox import Outbox
 from kvresume.bridge.returns import Returns
-from kvresume.bridge.turns import END_TOKENS, NEAR_TOKENS, Parting, Turn, Turns, Way
+from kvresume.bridge.turns import END_TOKENS, NEAR_TOKENS, Arrival, Parting, Turn, Turns, Way
 
 MAX_CONVERSATIONS = 2048
 MAX_KEPT_SHARE = 0.25
@@ -124,7 +124,7 @@ class Conversations:
         self._end_keeps(scope, hints, now)
         alike = [one for one in self._idle.values() if one.scope == scope]
         template_tokens = self.habits.template_tokens(tokens)
-        found = self._continued(alike, tokens, template_tokens, now)
+        found = self._continued(alike, Arrival(tokens, template_tokens), now)
         if found is None:
             self._suspect(alike, tokens)
             # More slack would merge short prompts that only start alike.
@@ -143,22 +143,24 @@ class Conversations:
         return found
 
     def _continued(
-        self, alike: list[Conversation], tokens: list[int], template_tokens: int, now: float
+        self, alike: list[Conversation], arrival: Arrival, now: float
     ) -> Conversation | None:
         """The conversation that the prompt goes on with, or a new branch of one."""
+        tokens = arrival.tokens
         matches = [
-            (turn.stem.num_tokens, turn is one.latest, turn, one)
+            # Of several samples for one prompt, it continues the one whose reply it has.
+            (turn.stem.num_tokens, turn is one.latest, turn.common_tokens(tokens), turn, one)
             for one in alike
-            if (turn := one.turns.deepest(tokens))
+            if (turn := one.turns.deepest(arrival))
             # Many conversations can start with one prompt, so to repeat it is no way back.
             and (turn is one.latest or len(tokens) > turn.prompt_tokens)
         ]
         if not matches:
             return None
-        stem_tokens, is_latest, deepest, old = max(matches, key=lambda match: match[:2])
+        stem_tokens, is_latest, _, deepest, old = max(matches, key=lambda match: match[:3])
         earlier, common_tokens, parting = old.turns.parting(deepest, tokens)
         stem_tokens = max(stem_tokens, _stem_tokens(tokens, END_TOKENS))
-        turn = Turn(tokens, stem_tokens, template_tokens)
+        turn = Turn(tokens, stem_tokens, arrival.template_tokens)
         turns = old.turns.then(earlier, common_tokens, parting, turn)
         if is_latest:
             found, found.turns = self._idle.pop(old.id), turns
@@ -194,8 +196,8 @@ class Conversations:
     def _suspect(self, alike: list[Conversation], tokens: list[int]) -> None:
         """A rewrite that is too long to recognise the conversation by can still be learnt."""
         for turn in (one.latest for one in alike[: -_MAX_SUSPECTS - 1 : -1]):
-            if turn.kv_tokens < len(tokens) and turn.starts_like(tokens):
-                dropped_tokens = max(turn.prompt_tokens - turn.common_tokens(tokens), 0)
+            dropped_tokens = turn.dropped_by(tokens) if turn.kv_tokens < len(tokens) else None
+            if dropped_tokens is not None:
                 self.habits.suspect(Parting(Way.REWROTE, dropped_tokens))
                 return
 

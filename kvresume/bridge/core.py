@@ -1,6 +1,6 @@
 """The bridge's parts put together, and the life of a request from ``arrive`` to ``close``."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,8 @@ class Setup:
     """A worker gets a step's jobs before anything writes to a block that the step has reused."""
     min_last_chunk_tokens: int | None
     """How close to a prompt's end the engine can be made to end a step, or None if it can't."""
+    has_reply_edges: bool
+    """A reply can be checkpointed at a block edge that it has crossed."""
     store_blocks: Callable[[], int]
     store_is_lasting: bool
     """If not, the store is the workers' host memory."""
@@ -92,7 +94,12 @@ class Bridge:
         writers = layout.writers if setup.store_is_lasting else None
         self.saves = Saves(layout, setup.capture_slots, writers, outbox, counters)
         self.points = Points(layout, setup.min_last_chunk_tokens)
-        self.checkpoints = Checkpoints(layout, self.saves, running_is_spare=setup.running_is_spare)
+        self.checkpoints = Checkpoints(
+            layout,
+            self.saves,
+            running_is_spare=setup.running_is_spare,
+            has_reply_edges=setup.has_reply_edges,
+        )
         self.queue = Queue(api, outbox, counters, enforce=setup.enforce_admission)
         self._questions = Questions(setup.lookup_timeout_seconds, outbox, counters)
         self.restores = Restores(
@@ -128,7 +135,7 @@ class Bridge:
         prompt: Prompt,
         hints: Hints,
         priority: int,
-        stop_tokens: Collection[int],
+        stop_tokens: Set[int],
         now: float,
     ) -> Request:
         """The caller goes on to ``enqueue`` the request."""

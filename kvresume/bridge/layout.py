@@ -114,6 +114,10 @@ class Layout:
         return any(group.is_state for group in self.groups)
 
     @property
+    def is_recurrent(self) -> bool:
+        return any(group.kind is Kind.RECURRENT for group in self.groups)
+
+    @property
     def resumes_anywhere(self) -> bool:
         """The pages before any boundary of a checkpoint are a checkpoint too."""
         return all(group.kind is Kind.FULL for group in self.groups)

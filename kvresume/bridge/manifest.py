@@ -87,7 +87,7 @@ class GroupPages(msgspec.Struct, frozen=True):
         return [pages[own] for pages in self.ranks]
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     """The pages live at ``num_tokens``, less any before ``start_tokens`` that its parents have."""
 
     id: bytes
@@ -98,6 +98,8 @@ class Manifest(msgspec.Struct, frozen=True):
     salt: bytes | None
     conversation: str
     groups: Annotated[tuple[GroupPages, ...], _FEW_ENOUGH]
+    extra_tokens: _Count = 0
+    """How many tokens after ``num_tokens`` its tail pages may hold."""
 
 
 _DECODER = msgspec.msgpack.Decoder(Manifest)

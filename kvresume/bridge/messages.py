@@ -114,6 +114,7 @@ class PlanSave:
     held_from: list[int]
     """By group: the first position in its block table that can be saved."""
     writers: Writers = None
+    extra_tokens: int = 0
 
 
 @dataclass(frozen=True)

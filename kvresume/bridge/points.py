@@ -1,14 +1,14 @@
 """Chooses the token counts inside a prompt at which it is checkpointed."""
 
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+import itertools
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from kvresume.bridge.habits import Forecast
 from kvresume.bridge.keys import Prompt
-from kvresume.bridge.layout import REWRITE_TOKENS, Kind, Layout
-from kvresume.bridge.turns import Turn
+from kvresume.bridge.layout import REWRITE_TOKENS, Layout
+from kvresume.bridge.turns import NEAR_TOKENS, Turn
 
 
 class Role(Enum):
@@ -31,7 +31,6 @@ class Points:
         """A step can be ended up to that many tokens before a prompt's end, or with None never."""
         self._layout = layout
         self._min_last_chunk_tokens = min_last_chunk_tokens
-        self._is_recurrent = any(group.kind is Kind.RECURRENT for group in layout.groups)
 
     @property
     def are_exact(self) -> bool:
@@ -39,11 +38,11 @@ class Points:
         return self._min_last_chunk_tokens is not None and not self._layout.needs_edges
 
     def of(
-        self, prompt: Prompt, turn: Turn, forecast: Forecast, stop_tokens: Collection[int]
+        self, prompt: Prompt, turn: Turn, forecast: Forecast, stop_tokens: Set[int]
     ) -> list[Point]:
         """``stop_tokens`` end a reply, and so are those with which the template ends a message."""
         layout, num_tokens = self._layout, len(prompt.tokens)
-        ends = [self._end(prompt, turn, dropped_tokens) for dropped_tokens in forecast.rewrites]
+        ends = [self._end(prompt, dropped_tokens) for dropped_tokens in forecast.rewrites]
         points = [end or self._at(prompt, num_tokens, Role.END) for end in ends]
         is_unsure = forecast.may_rewrite_more or None in ends
         if layout.has_state and (is_unsure or forecast.rewrites == {0}):
@@ -59,10 +58,10 @@ class Points:
         edge = branch_tokens - branch_tokens % self._layout.edge_tokens
         return [Point(edge, Role.BRANCH)] if edge and not self._layout.resumes_anywhere else []
 
-    def _end(self, prompt: Prompt, turn: Turn, dropped_tokens: int) -> Point | None:
+    def _end(self, prompt: Prompt, dropped_tokens: int) -> Point | None:
         num_tokens = len(prompt.tokens)
-        # A page may keep the template's own last tokens, since they are nobody's secret.
-        if not self._layout.has_state and dropped_tokens <= turn.template_tokens:
+        # The last page keeps a few more tokens, which saves a step. See ``Restore.foreign_tokens``.
+        if not self._layout.has_state and dropped_tokens <= min(NEAR_TOKENS, num_tokens - 1):
             return Point(num_tokens - dropped_tokens, Role.END)
         if dropped_tokens:
             dropped_tokens = max(dropped_tokens, self._min_last_chunk_tokens or 0)
@@ -72,7 +71,7 @@ class Points:
         layout, num_tokens, size = self._layout, len(prompt.tokens), self._layout.edge_tokens
         last = (num_tokens - 1) // size * size
         yield Point(last, Role.EDGE)
-        if self._is_recurrent and not layout.is_exact:
+        if layout.is_recurrent and not layout.is_exact:
             yield Point(last - size, Role.EDGE)  # with a drafter, vLLM may keep this one instead
         size = size if layout.needs_edges else min(size, layout.boundary_tokens)
         earlier = (num_tokens - REWRITE_TOKENS) // size * size
@@ -87,18 +86,16 @@ class Points:
         is_edge = not num_tokens % layout.edge_tokens
         if num_tokens <= 0 or (layout.needs_edges and not (is_edge and rest_tokens)):
             return None
-        if not rest_tokens or (is_edge and not self._is_recurrent):
+        if not rest_tokens or (is_edge and not layout.is_recurrent):
             return Point(num_tokens, role)
         can_stop = rest_tokens >= (self._min_last_chunk_tokens or len(prompt.tokens))
         is_in_media = any(0 < num_tokens - one.offset < one.length for one in prompt.media)
         return Point(num_tokens, role, needs_stop=True) if can_stop and not is_in_media else None
 
 
-def _last_message(tokens: list[int], template_tokens: int, stop_tokens: Collection[int]) -> int:
+def _last_message(tokens: list[int], template_tokens: int, stop_tokens: Set[int]) -> int:
     """The token count at the end of the message before the last, or 0 if none is found."""
-    earlier = tokens[: -(template_tokens or REWRITE_TOKENS)][::-1] if stop_tokens else []
-    back_tokens = len(earlier)
-    for token in stop_tokens:
-        with suppress(ValueError):
-            back_tokens = earlier.index(token, 0, back_tokens)
-    return len(earlier) - back_tokens
+    end = len(tokens) - (template_tokens or REWRITE_TOKENS) if stop_tokens else 0
+    earlier = itertools.islice(reversed(tokens), len(tokens) - end, None)
+    ends = itertools.compress(range(end, 0, -1), map(stop_tokens.__contains__, earlier))
+    return next(ends, 0)

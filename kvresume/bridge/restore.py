@@ -195,6 +195,14 @@ class Restore:
         return -(-self.restored_tokens * store_bytes // all_bytes) if all_bytes else 0
 
     @property
+    def foreign_tokens(self) -> int:
+        """Up to here, the last page that it loads holds the tokens of another prompt."""
+        last = self.checkpoint.chain[-1] if self.checkpoint else None
+        if last and last.extra_tokens and self.selected_tokens + 1 >= last.num_tokens:
+            return last.num_tokens + last.extra_tokens
+        return 0
+
+    @property
     def lacks_room(self) -> bool:
         wait = self.wait if self.state in REFUSED else None
         return wait is not None and wait.refusal.cause is Cause.GPU_CAPACITY

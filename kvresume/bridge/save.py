@@ -12,7 +12,7 @@ from enum import Enum, StrEnum, auto
 
 from kvresume.bridge.accounting import Counters, SaveOutcome
 from kvresume.bridge.keys import Prompt
-from kvresume.bridge.layout import Kind, Layout, Tables, Writers
+from kvresume.bridge.layout import Layout, Tables, Writers
 from kvresume.bridge.manifest import Page
 from kvresume.bridge.messages import (
     Abandon,
@@ -170,6 +170,7 @@ class Saves:
         claim: Claim,
         tables: Tables,
         tails: Tails,
+        extra_tokens: int,
         now: float,
     ) -> Save | None:
         """Checkpoint all of the prompt.
@@ -186,8 +187,7 @@ class Saves:
             if tails is not Tails.PINNED and (group.is_state or num_tokens % group.block_tokens)
         ]
         lacks_slot = bool(captured) and not self._free_slots
-        recurrent = any(group.kind is Kind.RECURRENT for group in groups)
-        if len(self.pending) >= MAX_SAVES or (lacks_slot and recurrent):
+        if len(self.pending) >= MAX_SAVES or (lacks_slot and layout.is_recurrent):
             self._outbox.explain(request.record.save_began)
             self._count(request, SaveOutcome.BACKLOG_FULL, 0, now)
             return None
@@ -211,7 +211,9 @@ class Saves:
         )
         stored_blocks = layout.shared_blocks(held_from, request.run.saved_tokens)
         outbox.pins.append(Pin(save_id, blocks, stored_blocks))
-        outbox.directory.append(PlanSave(save_id, prompt, claim, held_from, save.writers))
+        outbox.directory.append(
+            PlanSave(save_id, prompt, claim, held_from, save.writers, extra_tokens)
+        )
         outbox.explain(request.record.save_began)
         return save
 

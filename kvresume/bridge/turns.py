@@ -4,6 +4,9 @@ Only a few tokens around the ends of each turn are remembered, so the cost of a 
 grow with the prompt.
 """
 
+import functools
+import itertools
+import operator
 from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -19,11 +22,10 @@ _REPLY_TOKENS = 16
 _HEADER_TOKENS = 4
 """A reply's first tokens can be the template's too, such as the name of a channel."""
 _SAMPLE_TOKENS = 256
-_EDIT_DEPTH, _OPENING_DEPTH = END_TOKENS + 1, END_TOKENS + 2
+_OPENING_DEPTH = END_TOKENS + 1
 
 
-@dataclass(frozen=True)
-class Fingerprint:
+class Fingerprint(NamedTuple):
     """Recognises the prompts that start with some tokens, from a sample of them."""
 
     num_tokens: int
@@ -36,11 +38,21 @@ class Fingerprint:
         end = tokens[max(num_tokens - _SAMPLE_TOKENS, 0) : num_tokens]
         return cls(num_tokens, end[-1], hash((*spread, *end)))
 
-    def leads_to(self, tokens: list[int]) -> bool:
+
+class Arrival:
+    """A new prompt, which is compared with the stems of many conversations."""
+
+    def __init__(self, tokens: list[int], template_tokens: int) -> None:
+        self.tokens = tokens
+        self.template_tokens = template_tokens
+        """How many of its last tokens other prompts end with too."""
+        self._fingerprint = functools.cache(functools.partial(Fingerprint.of, tokens))
+
+    def starts_with(self, stem: Fingerprint) -> bool:
         return (
-            self.num_tokens <= len(tokens)
-            and tokens[self.num_tokens - 1] == self.last_token
-            and self == Fingerprint.of(tokens, self.num_tokens)
+            stem.num_tokens <= len(self.tokens)
+            and self.tokens[stem.num_tokens - 1] == stem.last_token
+            and self._fingerprint(stem.num_tokens) == stem
         )
 
 
@@ -55,11 +67,12 @@ class _Excerpt:
     def end(self) -> int:
         return self.start + len(self.tokens)
 
-    def followed_until(self, prompt: list[int]) -> int:
-        """The first position from the excerpt's start on at which the prompt differs, or ends."""
-        own = prompt[self.start : self.end]
-        pairs = enumerate(zip(self.tokens, own, strict=False))
-        return self.start + next((index for index, (a, b) in pairs if a != b), len(own))
+    def followed_until(self, prompt: list[int], start: int = 0) -> int:
+        """The excerpt's first position from ``start`` on at which the prompt differs or ends."""
+        start = max(start, self.start)
+        own = prompt[start : self.end]
+        differences = map(operator.ne, self.tokens[start - self.start :], own)
+        return next(itertools.compress(itertools.count(start), differences), start + len(own))
 
 
 class Way(Enum):
@@ -108,6 +121,10 @@ class Turn:
         """It is a first turn or a follow-up, so its last message is almost surely a user's."""
         return self.depth == _OPENING_DEPTH
 
+    def is_edited_at(self, common_tokens: int) -> bool:
+        """Whether a prompt that parts there changes more than a template would."""
+        return self.prompt_tokens - common_tokens > max(self.template_tokens, NEAR_TOKENS)
+
     def replied(self, reply: list[int], kv_tokens: int) -> None:
         reply = reply[: max(kv_tokens - self.prompt_tokens, 0)]
         self.kv_tokens = self.prompt_tokens + len(reply)
@@ -115,14 +132,15 @@ class Turn:
         last = reply[-_REPLY_TOKENS:]
         self._reply_end = _Excerpt(self.kv_tokens - len(last), last)
 
-    def starts_like(self, prompt: list[int]) -> bool:
-        """Whether the prompt has this one's tokens where its last ``END_TOKENS`` begin."""
-        start = self._prompt_end.start
-        return prompt[start : start + NEAR_TOKENS] == self._prompt_end.tokens[:NEAR_TOKENS].tolist()
+    def dropped_by(self, prompt: list[int]) -> int | None:
+        """How many of this prompt's last tokens another one lacks, or None if it lacks all."""
+        common_tokens = self._prompt_end.followed_until(prompt)
+        is_alike = common_tokens >= self._prompt_end.start + NEAR_TOKENS
+        return max(self.prompt_tokens - common_tokens, 0) if is_alike else None
 
     def common_tokens(self, prompt: list[int]) -> int:
         """Where a prompt that shares the stem leaves this turn. In a long reply, the earliest."""
-        common_tokens = self._prompt_end.followed_until(prompt)
+        common_tokens = self._prompt_end.followed_until(prompt, self.stem.num_tokens)
         if common_tokens < self._prompt_end.end:
             return common_tokens
         in_reply = self._reply_end.followed_until(prompt)
@@ -140,11 +158,16 @@ class Turns:
 
     turns: list[Turn] = field(default_factory=list)
 
-    def deepest(self, prompt: list[int]) -> Turn | None:
+    def deepest(self, arrival: Arrival) -> Turn | None:
         """The latest turn whose stem the prompt starts with."""
-        if not self.turns[0].stem.leads_to(prompt):
+        first = self.turns[0]
+        if not arrival.starts_with(first.stem):
             return None
-        return next(turn for turn in reversed(self.turns) if turn.stem.leads_to(prompt))
+        # A stem can end before a very short first message, which must be the same too.
+        dropped_tokens = first.prompt_tokens - first.common_tokens(arrival.tokens)
+        if 0 < arrival.template_tokens < dropped_tokens:
+            return None
+        return next(turn for turn in reversed(self.turns) if arrival.starts_with(turn.stem))
 
     def parting(self, deepest: Turn, prompt: list[int]) -> tuple[Turn, int, Parting]:
         """The turn that the prompt goes on from, the tokens that they have in common, and how."""
@@ -152,6 +175,9 @@ class Turns:
         index = turns.index(deepest)
         while index and common_tokens < turns[index - 1].continued_at:
             index -= 1
+        if 0 < index < len(turns) - 1 and turns[index].is_edited_at(common_tokens):
+            index -= 1
+            common_tokens = turns[index].continued_at
         turn = turns[index]
         later_turns = turns[-1].number - turn.number
         dropped_tokens = max(turn.prompt_tokens - common_tokens, 0)
@@ -175,7 +201,7 @@ class Turns:
             turn.start_points, turn.end_points = earlier.start_points, earlier.end_points
             turns.pop()
         elif parting.way is Way.EDITED and earlier is not self.turns[-1]:
-            turn.depth = max(turn.depth, self.turns[-1].depth)
+            turn.depth = self.turns[-1].depth  # it takes that turn's place
         earlier.continued_at = common_tokens
         turns.append(turn)
         kept = {turns[0], *_anchors(turns), *turns[-RECENT_TURNS - 1 :]}
@@ -191,7 +217,7 @@ def _after_last(turn: Turn, common_tokens: int, prompt_tokens: int) -> Parting:
     dropped_tokens = turn.prompt_tokens - common_tokens
     if common_tokens == prompt_tokens == turn.prompt_tokens:
         return Parting(Way.RETRIED)
-    if dropped_tokens > max(turn.template_tokens, NEAR_TOKENS):
+    if turn.is_edited_at(common_tokens):
         return Parting(Way.EDITED, dropped_tokens)
     if common_tokens == turn.kv_tokens > turn.prompt_tokens:
         return Parting(Way.APPENDED)
@@ -203,13 +229,15 @@ def _after_last(turn: Turn, common_tokens: int, prompt_tokens: int) -> Parting:
 
 
 def _depth(earlier: Turn, common_tokens: int, parting: Parting) -> int:
+    if parting.way is Way.WENT_BACK:
+        parting = _after_last(earlier, common_tokens, prompt_tokens=0)
     match parting.way:
         case Way.REWROTE if common_tokens < earlier.prompt_tokens + _HEADER_TOKENS:
             return parting.dropped_tokens
         case Way.REWROTE | Way.APPENDED | Way.CUT_REPLY:
             return -1
-        case Way.EDITED | Way.WENT_BACK:
-            return _EDIT_DEPTH
+        case Way.EDITED:
+            return min(earlier.depth, END_TOKENS)
         case _:
             return _OPENING_DEPTH
 

@@ -116,7 +116,7 @@ class History:
     def explain(self, client_id: str, now: float) -> list[dict[str, Any]]:
         """vLLM adds a choice's number, the API's prefix, a prompt's number and random digits."""
         wanted = re.escape(client_id[:MAX_ID_CHARACTERS])
-        pattern = re.compile(rf"(\d+_)?(chatcmpl-|cmpl-)?{wanted}(-\d{{1,5}})?(-[0-9a-f]{{8}})?")
+        pattern = re.compile(rf"(\d+_)?(chatcmpl-|cmpl-)?{wanted}([-_]\d{{1,5}})?(-[0-9a-f]{{8}})?")
         found = [record for record in list(self.records) if pattern.fullmatch(record.request_id)]
         return [record.explain(now) for record in found[-MAX_LISTED:]]
 

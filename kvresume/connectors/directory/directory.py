@@ -42,6 +42,7 @@ class Plan:
     """By group: the positions in the request's block table that are to be stored."""
     first_key: bytes
     writers: Writers
+    extra_tokens: int
 
 
 @dataclass(frozen=True)
@@ -184,7 +185,9 @@ class Directory:
             for index, (group, blocks) in enumerate(zip(layout.groups, plan.blocks, strict=True))
         )
         manifest = Manifest(
-            entry.id, entry.parent, start, end, entry.model, entry.salt, entry.conversation, groups
+            *(entry.id, entry.parent, start, end, entry.model, entry.salt, entry.conversation),
+            groups,
+            plan.extra_tokens if end % layout.boundary_tokens else 0,
         )
         ends = range(start + layout.boundary_tokens, end + 1, layout.boundary_tokens)
         boundaries = list(zip(prefixes.keys(ends), ends, strict=True))
@@ -290,7 +293,7 @@ class Directory:
             layout.num_ranks,
             num_pages=sum(map(len, blocks)),
         )
-        return Plan(entry, blocks, first_key, save.writers)
+        return Plan(entry, blocks, first_key, save.writers, save.extra_tokens)
 
     def _reserve(self, plan: Plan, prefixes: Prefixes, claim: Claim) -> Plan | SaveOutcome:
         """Evict to fit a plan. If only its start fits, and can be resumed from, shorten it."""

@@ -66,6 +66,12 @@ def lookahead_tokens(vllm_config: Config) -> int:
     return max(int(vllm_config.num_prefill_lookahead_tokens), 1)
 
 
+def mistakes_chunks_for_drafts(vllm_config: Config) -> bool:
+    """The V1 runner replays its graph for drafts on a prompt's chunk that has the same length."""
+    has_graphs = vllm_config.num_speculative_tokens and not vllm_config.model_config.enforce_eager
+    return bool(has_graphs and not vllm_config.use_v2_model_runner)
+
+
 def keeps_reply_edge(vllm_config: Config) -> bool:
     """Whether a request holds the state at the last edge of its reply until it ends."""
     return RELEASE >= (0, 35) and vllm_config.cache_config.prefix_cache_retention_interval == 0

@@ -17,7 +17,7 @@ from kvresume.connectors.vllm.protocols import Block, Request, Step
 class _Arrival:
     request: Request
     tables: Tables
-    is_restored: bool
+    foreign_tokens: float
 
 
 class NewBlocks:
@@ -41,9 +41,12 @@ class NewBlocks:
         """vLLM's pool has handed these blocks out, for any use."""
         self._handed_out.update(block.block_id for block in blocks)
 
-    def allocated(self, request: Request, tables: Tables, *, is_restored: bool) -> None:
-        """A waiting request has got blocks, to run in or for any connector to load."""
-        self._arrivals[request.request_id] = _Arrival(request, tables, is_restored)
+    def allocated(self, request: Request, tables: Tables, foreign_tokens: float) -> None:
+        """A waiting request has got blocks, to run in or for any connector to load.
+
+        A load may bring others' tokens up to ``foreign_tokens``.
+        """
+        self._arrivals[request.request_id] = _Arrival(request, tables, foreign_tokens)
 
     def finished(self, request: Request, tables: Tables) -> None:
         num_tokens = request.num_computed_tokens
@@ -85,8 +88,8 @@ class NewBlocks:
         for arrival in arrivals.values():
             loaded = unplaced.intersection(self._hit_blocks(arrival, step))
             unplaced -= loaded
-            if not arrival.is_restored:  # so another connector fills them, in its own way
-                self._foreign_until |= dict.fromkeys(loaded, math.inf)
+            if arrival.foreign_tokens:
+                self._foreign_until |= dict.fromkeys(loaded, arrival.foreign_tokens)
         erased: list[list[int]] = [[] for _ in self._groups]
         for tables, has_state in _gained_blocks(step, arrivals):
             for group, table, own in zip(self._groups, tables, erased, strict=True):

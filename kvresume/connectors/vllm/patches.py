@@ -68,12 +68,12 @@ class Patches:
         self._failed = failed
         self._replaced: list[tuple[object, str, Method]] = []
         self._before_core_call: Method | None = None
-        self._paced_tokens = 1
+        self._paced_tokens, self._state_block_tokens = 1, 0
         self._next_stop: Callable[[Request, int], int | None] | None = None
         _ENGINES[id(pool)] = self
 
     def remove(self) -> None:
-        """Give vLLM its own methods back. Pacing stays, as restored prompts may still need it."""
+        """Give vLLM its own methods back, but for those that restored prompts may still need."""
         self._before_core_call = self._next_stop = None
         while self._replaced:
             setattr(*self._replaced.pop())
@@ -191,6 +191,15 @@ class Patches:
         self._paced_tokens = pool_tokens
         _patch_class(scheduler_class, CHUNK_SPLITTER.partition("(")[0], _split_chunk)
 
+    def realign(self, scheduler_class: type, block_tokens: int) -> None:
+        """End a recurrent model's step at the next edge if it starts inside a block.
+
+        vLLM omits that stop for a kernel that exports states. Before 0.36 it may then list the
+        state that the step started from as the state at that edge.
+        """
+        self._state_block_tokens = block_tokens
+        _patch_class(scheduler_class, CHUNK_SPLITTER.partition("(")[0], _split_chunk)
+
     def stop_chunks(
         self, scheduler_class: type, clipper: str, next_stop: Callable[["Request", int], int | None]
     ) -> None:
@@ -220,6 +229,8 @@ class Patches:
             return chunk_tokens
         if start_tokens % self._paced_tokens:
             return 1
+        if (size := self._state_block_tokens) and start_tokens % size:
+            chunk_tokens = min(chunk_tokens, -start_tokens % size)
         stop_tokens = self._tokens_to_stop(request, start_tokens, chunk_tokens)
         # vLLM takes a block to hold its edge's state, so its stops at edges come first.
         return split(stop_tokens) or stop_tokens if stop_tokens < chunk_tokens else chunk_tokens

@@ -10,18 +10,18 @@ from kvresume.connectors.vllm import compat, protocols, replay, support
 from kvresume.connectors.vllm.new_blocks import NewBlocks
 from kvresume.connectors.vllm.patches import MANAGER, PASS_START, Patches
 from kvresume.connectors.vllm.prompts import prompt_of
-from kvresume.connectors.vllm.protocols import Blocks, Config, Step
+from kvresume.connectors.vllm.protocols import Blocks, Step
 from kvresume.connectors.vllm.startup import EngineInfo
 from kvresume.connectors.vllm.storage import Storage
 
 
-def min_last_chunk_tokens(config: Config) -> int | None:
+def min_last_chunk_tokens(engine: EngineInfo) -> int | None:
     """How close to a prompt's end a step can be made to end, or None if it can't."""
-    scheduler_class = config.scheduler_config.get_scheduler_cls()
-    has_hooks = support.has_chunk_splitter(scheduler_class) and support.chunk_clipper(
-        scheduler_class
-    )
-    if has_hooks and config.scheduler_config.enable_chunked_prefill:
+    config = engine.vllm_config
+    owner = config.scheduler_config.get_scheduler_cls()
+    has_hooks = support.has_chunk_splitter(owner) and support.chunk_clipper(owner)
+    is_risky = engine.layout.is_recurrent and compat.mistakes_chunks_for_drafts(config)
+    if has_hooks and config.scheduler_config.enable_chunked_prefill and not is_risky:
         return compat.lookahead_tokens(config)
     return None
 
@@ -49,6 +49,13 @@ class Progress:
         """The admitted requests that have yet to give a token, with their first blocks."""
         if engine.paced_tokens > 1:
             patches.pace(self._scheduler_class, engine.paced_tokens)
+        states = [group for group in engine.layout.groups if group.kind is Kind.RECURRENT]
+        if (
+            states
+            and compat.RELEASE < (0, 36)
+            and support.has_chunk_splitter(self._scheduler_class)
+        ):
+            patches.realign(self._scheduler_class, states[0].block_tokens)
         if self._manager and _loses_reply_edges(engine) and support.has(MANAGER, PASS_START):
             patches.watch_passes(self._manager, self._follow_replies)
 
@@ -120,7 +127,7 @@ class Progress:
 def _loses_reply_edges(engine: EngineInfo) -> bool:
     """A reply can be checkpointed only at an edge, whose blocks vLLM frees before it ends."""
     layout, kinds = engine.layout, {group.kind for group in engine.layout.groups}
-    if layout.is_exact or layout.needs_edges or Kind.RECURRENT not in kinds:
+    if layout.is_exact or not (layout.is_recurrent and engine.has_reply_edges):
         return False
     has_window = not kinds.isdisjoint({Kind.WINDOW, Kind.CHUNKED})
     return has_window or not compat.keeps_reply_edge(engine.vllm_config)

@@ -137,6 +137,7 @@ class Config(Protocol):
     num_speculative_tokens: int
     num_lookahead_tokens: int
     num_prefill_lookahead_tokens: int
+    use_v2_model_runner: bool
 
 
 class CacheConfig(Protocol):

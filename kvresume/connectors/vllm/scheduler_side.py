@@ -2,6 +2,7 @@
 are carried out. Nothing here blocks once the engine has started.
 """
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -120,7 +121,7 @@ class SchedulerSide:
             self._reporting.counters.ignored_hints += num_ignored
             hints = replace(hints, save=hints.save and cacheable)
             priority = handle.priority * (self._config.scheduler_config.policy == "priority")
-            stops = handle.sampling_params.all_stop_token_ids if handle.sampling_params else ()
+            stops = handle.sampling_params.all_stop_token_ids if handle.sampling_params else set()
             request = bridge.arrive(handle.request_id, handle, prompt, hints, priority, stops, now)
             self.progress.arrived(request)
         self.resets.queued(handle)
@@ -155,8 +156,10 @@ class SchedulerSide:
 
     def allocated(self, handle: protocols.Request, blocks: Blocks, external_tokens: int) -> None:
         request_id, tables, now = handle.request_id, blocks.get_block_ids(), self._clock()
-        self._new_blocks.allocated(handle, tables, is_restored=external_tokens > 0)
         queued = self.bridge.restores.queued
+        # Another connector fills blocks in its own way.
+        foreign_tokens = queued[request_id].foreign_tokens if external_tokens else math.inf
+        self._new_blocks.allocated(handle, tables, foreign_tokens)
         if external_tokens:
             self.bridge.restores.start_copy(queued[request_id], tables, external_tokens, now)
             self.resets.restore_blocks.copies[request_id] = []
@@ -367,7 +370,8 @@ def _setup(settings: Settings, engine: EngineInfo, storage: Storage) -> Setup:
         pool_blocks=engine.pool.num_gpu_blocks - 1,
         capture_slots=min(rank.budget.num_slots for rank in engine.ranks),
         can_capture_before_reuse=engine.can_capture_before_reuse,
-        min_last_chunk_tokens=min_last_chunk_tokens(engine.vllm_config),
+        min_last_chunk_tokens=min_last_chunk_tokens(engine),
+        has_reply_edges=engine.has_reply_edges,
         store_blocks=lambda: directory.capacity_blocks,
         store_is_lasting=storage.is_lasting,
         workers_keep_copies=storage.keeps_copies,

@@ -34,8 +34,15 @@ class EngineInfo:
     @property
     def paced_tokens(self) -> int:
         """A restored prompt must run token by token up to a multiple of this."""
-        is_recurrent = any(group.kind is Kind.RECURRENT for group in self.layout.groups)
-        return _pool_tokens(self.ranks) if is_recurrent and not self.layout.needs_edges else 1
+        layout = self.layout
+        return _pool_tokens(self.ranks) if layout.is_recurrent and not layout.needs_edges else 1
+
+    @property
+    def has_reply_edges(self) -> bool:
+        """A reply's step leaves an exact state at an edge. With drafts, stages write it later."""
+        has_stages = self.vllm_config.parallel_config.pipeline_parallel_size > 1
+        is_late = has_stages and self.layout.is_recurrent and not self.layout.is_exact
+        return not (is_late or self.layout.needs_edges)
 
 
 def prepare_folder(settings: Settings) -> None:
@@ -142,10 +149,13 @@ def settle_layout(
     obstacle = None
     if has_aligned_chunks(kv_cache_config):
         obstacle = "aligned prefill chunks"
+    elif recurrent and compat.lookahead_tokens(vllm_config) > 1:
+        # From inside a block, vLLM must stop at the next edge, but not that close to the end.
+        obstacle = "a drafter that reads several tokens ahead"
     elif recurrent and _pool_tokens(ranks) > 1:
         scheduler_class = vllm_config.scheduler_config.get_scheduler_cls()
         can_pace = has_manager and has_chunk_splitter(scheduler_class)
-        if stays_in_place or not can_pace or compat.lookahead_tokens(vllm_config) > 1:
+        if stays_in_place or not can_pace:
             obstacle = "pooled attention entries"
     if stays_in_place and (cause := "speculative decoding" if has_drafts else obstacle):
         raise UnsupportedError(f"a recurrent model with {cause} needs --enable-prefix-caching")
