@@ -37,6 +37,8 @@ def test_page_shows_causes_waiters_and_hostile_text(start, monkeypatch, width):
             re.compile("history_rewritten71.*only append")
         )
         expect(page.locator("#figures")).to_contain_text("31.0%")  # 32 of 103 tokens
+        written = f"Written per reused token{engine.status['saved_bytes'] / 32 / 1024:.1f} KiB"
+        expect(page.locator("#figures")).to_contain_text(written)
         expect(page.locator("#conversations")).to_contain_text(HOSTILE)
         expect(page.locator("#reuse [title*='recomputed 68.9%']")).to_be_visible()
         expect(page.locator("#tiers")).to_contain_text("13 of 16")

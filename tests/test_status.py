@@ -97,6 +97,8 @@ def test_commands_show_the_cause_and_keep_text_as_text(start):
     assert (
         json.loads(run(engine, "status", "--json").stdout)["recomputed"]["history_rewritten"] == 71
     )
+    written = f"{engine.status['saved_bytes'] / 32:,.0f} bytes per reused token"
+    assert written in run(engine, "status").stdout
     missing = run(engine, "explain", "other")
     assert (missing.exit_code, "last 4096 requests" in missing.stderr) == (1, True)
 

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import re
 import secrets
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,7 @@ from kvresume.cli.common import (
     ApiKey,
     AsJson,
     Model,
+    StatusToken,
     Timeout,
     Url,
     plain_errors,
@@ -30,13 +32,22 @@ from kvresume.tools.demo import run_demo
 from kvresume.tools.traces import Trace
 from kvresume.tools.traces.files import load_traces
 
+DEFAULT_LOOPS = 3
+
 
 def bench(
     url: Url = DEFAULT_URL,
     model: Model = None,
     agents: Annotated[int, typer.Option(min=1, help="Conversations at once.")] = Workload.agents,
     turns: Annotated[
-        int | None, typer.Option(min=1, help="Turns in each. Default: 6, or all of a trace.")
+        int | None,
+        typer.Option(min=1, help="Turns in each. Default: 6, three tool loops, or all of a trace."),
+    ] = None,
+    tool_calls: Annotated[
+        int | None,
+        typer.Option(
+            min=0, help="Run tool loops of this many calls, each with a user's follow-up."
+        ),
     ] = None,
     prompt_tokens: Annotated[
         int, typer.Option(min=1, help="Length of each first prompt.")
@@ -69,6 +80,14 @@ def bench(
         Api, typer.Option(help="Token ids need vLLM; chat works anywhere; auto tries both.")
     ] = Api.AUTO,
     api_key: ApiKey = None,
+    status_url: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]URL",
+            help="kvresume's status port, to report bytes written. Name an arm's.",
+        ),
+    ] = None,
+    status_token: StatusToken = None,
     timeout: Timeout = 600,
     as_json: AsJson = False,
     arm: Annotated[
@@ -85,19 +104,28 @@ def bench(
         raise typer.BadParameter("--conversations and --scale need --traces")
     if traces and api is Api.CHAT:
         raise typer.BadParameter("--traces needs the tokens API")
+    if tool_calls is not None:
+        if traces or api is Api.TOKENS:
+            raise typer.BadParameter("--tool-calls can't go with --traces or --api tokens")
+        turns = turns or DEFAULT_LOOPS * (tool_calls + 1)
 
     if arm and url != DEFAULT_URL:
         raise typer.BadParameter("give a URL or --arm, not both")
-    urls = _arms(arm) if arm else {None: url}
-    servers = [Server(name, one, model, api_key, timeout) for name, one in urls.items()]
+    urls = _named_urls("--arm", arm) if arm else {None: url}
+    status_urls = _status_urls(status_url or [], urls)
+    servers = [
+        Server(name, one, model, api_key, timeout, status_urls.get(name), status_token)
+        for name, one in urls.items()
+    ]
 
     async def plan() -> tuple[Load, list[Trace]]:
+        recorded = load_traces(traces) if traces else []
+        for server in servers:  # a wrong URL shows before any arm has run
+            await server.check()
         if traces is None:
-            for server in servers:  # a wrong URL shows before any arm has run
-                await server.find_model()
-            sizes = prompt_tokens, reply_tokens, tool_tokens
-            return Load(Workload(seed, agents, turns or Workload.turns, *sizes, gap)), []
-        found = [dataclasses.replace(t, requests=t.requests[:turns]) for t in load_traces(traces)]
+            sizes = prompt_tokens, reply_tokens, tool_tokens, gap, tool_calls
+            return Load(Workload(seed, agents, turns or Workload.turns, *sizes)), []
+        found = [dataclasses.replace(t, requests=t.requests[:turns]) for t in recorded]
         lengths = [await server.max_tokens() for server in servers]
         kept = fitting(found, scale, min(filter(None, lengths), default=None))
         if len(kept) < len(found):
@@ -120,14 +148,28 @@ def bench(
     _show(summaries, as_json=as_json, by_name=bool(arm))
 
 
-def _arms(given: list[str]) -> dict[str | None, str]:
+def _named_urls(flag: str, given: list[str]) -> dict[str | None, str]:
     urls: dict[str | None, str] = {}
     for text in given:
         if not (parts := re.fullmatch(r"(.+?)=(https?://.+)", text, re.DOTALL)):
-            raise typer.BadParameter(f"--arm {text!r} isn't NAME=http://HOST:PORT")
+            raise typer.BadParameter(f"{flag} {text!r} isn't NAME=http://HOST:PORT")
         if parts[1] in urls:
-            raise typer.BadParameter(f"two arms are named {parts[1]!r}")
+            raise typer.BadParameter(f"{flag} names {parts[1]!r} twice")
         urls[parts[1]] = parts[2]
+    return urls
+
+
+def _status_urls(given: list[str], arms: Collection[str | None]) -> dict[str | None, str]:
+    if None in arms:
+        if len(given) > 1:
+            raise typer.BadParameter("one server has one --status-url")
+        if given and not given[0].startswith(("http://", "https://")):
+            raise typer.BadParameter(f"--status-url {given[0]!r} isn't http://HOST:PORT")
+        return {None: given[0]} if given else {}
+    urls = _named_urls("--status-url", given)
+    for name in urls:
+        if name not in arms:
+            raise typer.BadParameter(f"--status-url names {name!r}, but no --arm does")
     return urls
 
 

@@ -21,11 +21,11 @@ from kvresume.cli.common import (
     plain_errors,
 )
 from kvresume.settings import size_text
+from kvresume.tools.bench.writes import CACHED_SOURCES, Writes
 from kvresume.tools.client import ServerError, connect
 
 REFRESH_SECONDS = 2.0
 MAX_ROWS = 8
-_CACHED = ("gpu", "host", "store")
 _BARS = " ▁▂▃▄▅▆▇█"
 _TREND_COLUMNS = 30
 
@@ -97,6 +97,7 @@ def _overview(live: Any) -> Iterator[RenderableType]:
     sources = tokens | {"recomputed": recomputed}
     yield plain(f"{live['model']}: reuse {_reuse(sources)} since the start")
     yield "Prompt tokens: " + ", ".join(f"{name} {count:,}" for name, count in sources.items())
+    yield _written(Writes.of(live))
     yield from _trend(live["trend"])
     for part, cause in live["store"]["set_aside"].items():
         if cause:
@@ -130,6 +131,12 @@ def _overview(live: Any) -> Iterator[RenderableType]:
             for x in waiters[:MAX_ROWS]
         ],
     )
+
+
+def _written(writes: Writes) -> str:
+    each = writes.bytes_per_reused_token
+    per_token = "" if each is None else f", {each:,.0f} bytes per reused token"
+    return f"Written to the store: {size_text(writes.saved_bytes)}{per_token}"
 
 
 def _conversation_row(turn: Any) -> tuple[str, ...]:
@@ -171,7 +178,7 @@ def _sources(turn: Any) -> dict[str, int]:
 
 
 def _reuse(sources: dict[str, int]) -> str:
-    cached = sum(sources.get(name, 0) for name in _CACHED)
+    cached = sum(sources.get(name, 0) for name in CACHED_SOURCES)
     seen = cached + sources["recomputed"]
     return f"{1000 * cached // seen / 10:.1f}%" if seen else "-"
 

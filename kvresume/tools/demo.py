@@ -53,12 +53,13 @@ def run_demo(agents: int, turns: int) -> None:
             progress.print(f"{name}: starting the engine, which takes about a minute")
             log = Path(scratch) / "engine.log"
             with launch.vllm_server(MODEL, flags + extra, log, environment) as (url, _):
-                if extra:
-                    progress.print(f"Its live page is at http://127.0.0.1:{port}")
+                status_url = f"http://127.0.0.1:{port}" if extra else None
+                if status_url:
+                    progress.print(f"Its live page is at {status_url}")
                 with turn_progress(name, workload.agents * workload.turns) as on_turn:
-                    run = asyncio.run(run_workload(url, workload, api=Api.CHAT, on_turn=on_turn))
-                if extra:
-                    status = json.loads(launch.fetch(f"http://127.0.0.1:{port}/status"))
+                    run = asyncio.run(run_workload(url, workload, Api.CHAT, on_turn, status_url))
+                if status_url:
+                    status = json.loads(launch.fetch(f"{status_url}/status"))
             results[name] = summarize(run)
     console.print(table(results))
     alone, ours = (result.decode_tokens_per_second for result in results.values())

@@ -17,7 +17,7 @@ function el(tag, properties, ...children) {
 }
 
 function size(bytes) {
-  const power = Math.min(Math.floor(Math.log2(bytes || 1) / 10), 4);
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);
   return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
@@ -114,6 +114,7 @@ function render(live) {
     ["Restored tokens", count(live.tokens.host + live.tokens.store)],
     ["Recomputed tokens", count(recomputed)],
     ["New tokens", count(live.tokens.new)],
+    ["Written per reused token", cached ? size(live.saved_bytes / cached) : "–"],
     ["Waiting requests", count(live.waiting.length)],
   ];
   show("#summary", `${live.model}, ${count(live.conversations)} conversations`);

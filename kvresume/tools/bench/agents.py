@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from kvresume.tools.client import TOKEN_IDS
 
@@ -16,6 +16,10 @@ both life being under never day same another know while last might great old yea
 against go came right used take three file test line code error""".split()  # noqa: SIM905
 
 
+def words(chance: random.Random, count: int) -> str:
+    return " ".join(chance.choices(_WORDS, k=count))
+
+
 @dataclass(frozen=True)
 class Workload:
     """The defaults are the small workload of docs/benchmarks.md."""
@@ -27,9 +31,12 @@ class Workload:
     reply_tokens: int = 24
     tool_tokens: int = 64
     gap_seconds: float = 0.2
+    tool_calls: int | None = None
+    """If set, the agents run tool loops of this length, with a follow-up after each answer."""
 
     def __str__(self) -> str:
-        return f"{self.agents} agents, {self.turns} turns"
+        loops = "" if self.tool_calls is None else f", {self.tool_calls} tool calls in a loop"
+        return f"{self.agents} agents, {self.turns} turns{loops}"
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,22 @@ class Replay:
         return f"{self.agents} agents, {self.conversations} traces at scale {self.scale:g}"
 
 
+class Heard(NamedTuple):
+    reply: list[int] | str
+    reusable_tokens: int
+    """The prompt's tokens whose KV an earlier turn computed."""
+
+
+class Agent(Protocol):
+    path: str
+
+    def request(self) -> dict[str, Any]:
+        """The fields of the next turn's request."""
+
+    def hear(self, answer: dict[str, Any]) -> Heard:
+        """Take in the server's answer, and prepare the next turn."""
+
+
 class TokenAgent:
     """Sends token ids and gets token ids back, so that nothing is tokenized twice. Needs vLLM."""
 
@@ -53,15 +76,17 @@ class TokenAgent:
         self._workload = workload
         self._random = random.Random(f"{workload.seed} {index}")
         self.tokens = self._random.choices(TOKEN_IDS, k=workload.prompt_tokens)
+        self._kv_tokens = 0
 
     def request(self) -> dict[str, Any]:
         return {"prompt": self.tokens, "ignore_eos": True, "return_token_ids": True}
 
-    def hear(self, choice: dict[str, Any]) -> list[int]:
-        reply: list[int] = choice["token_ids"]
+    def hear(self, answer: dict[str, Any]) -> Heard:
+        reply: list[int] = answer["choices"][0]["token_ids"]
+        reusable_tokens, self._kv_tokens = self._kv_tokens, _kv_tokens(answer)
         tool_output = self._random.choices(TOKEN_IDS, k=self._workload.tool_tokens)
         self.tokens = self.tokens + reply + tool_output
-        return reply
+        return Heard(reply, reusable_tokens)
 
 
 class ChatAgent:
@@ -73,19 +98,24 @@ class ChatAgent:
         self._workload = workload
         self._random = random.Random(f"{workload.seed} {index}")
         self._messages = [self._message(workload.prompt_tokens)]
+        self._kv_tokens = 0
 
     def request(self) -> dict[str, Any]:
         return {"messages": self._messages}
 
-    def hear(self, choice: dict[str, Any]) -> str:
-        reply: str = choice["message"]["content"] or ""
+    def hear(self, answer: dict[str, Any]) -> Heard:
+        reply: str = answer["choices"][0]["message"]["content"] or ""
+        reusable_tokens, self._kv_tokens = self._kv_tokens, _kv_tokens(answer)
         self._messages.append({"role": "assistant", "content": reply})
         self._messages.append(self._message(self._workload.tool_tokens))
-        return reply
+        return Heard(reply, reusable_tokens)
 
     def _message(self, num_words: int) -> dict[str, str]:
-        words = " ".join(self._random.choices(_WORDS, k=num_words))
-        return {"role": "user", "content": f"{words}\n\nDescribe this tool output."}
+        output = words(self._random, num_words)
+        return {"role": "user", "content": f"{output}\n\nDescribe this tool output."}
 
 
-Agent = TokenAgent | ChatAgent
+def _kv_tokens(answer: dict[str, Any]) -> int:
+    """The last token of a reply is sampled but never run, so it has no KV."""
+    usage = answer["usage"]
+    return max(int(usage["prompt_tokens"]) + int(usage["completion_tokens"]) - 1, 0)

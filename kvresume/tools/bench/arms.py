@@ -13,6 +13,7 @@ import msgspec
 from kvresume.tools.bench.agents import Replay, Workload
 from kvresume.tools.bench.driver import Api, Run, Turn, drive, replay_traces
 from kvresume.tools.bench.report import turn_progress
+from kvresume.tools.bench.writes import Writes, read_writes
 from kvresume.tools.client import Client, ServerError, connect
 from kvresume.tools.traces import Trace
 
@@ -53,17 +54,18 @@ class Arm:
     load: Load
     seconds: Annotated[float, msgspec.Meta(gt=0)]
     turns: Annotated[list[Annotated[list[Turn], _NotEmpty]], _NotEmpty]
+    writes: Writes | None = None
 
     @property
     def run(self) -> Run:
-        return Run(self.model, self.api, self.load.sizes, self.seconds, self.turns)
+        return Run(self.model, self.api, self.load.sizes, self.seconds, self.turns, self.writes)
 
 
 def arm_of(name: str, load: Load, run: Run) -> Arm:
     """The arm leaves out the replies, since a report gets passed around."""
     turns = [[dataclasses.replace(turn, reply="") for turn in agent] for agent in run.turns]
     finished = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
-    return Arm(name, finished, run.model, run.api, load, run.seconds, turns)
+    return Arm(name, finished, run.model, run.api, load, run.seconds, turns, run.writes)
 
 
 def digest(traces: Sequence[Trace]) -> str:
@@ -83,6 +85,15 @@ class Server:
     model: str | None
     api_key: str | None
     timeout_seconds: float
+    status_url: str | None = None
+    status_token: str | None = None
+
+    async def check(self) -> None:
+        """Raises if a URL is wrong."""
+        await self.find_model()
+        if self.status_url:
+            async with self._client() as client:
+                await read_writes(client, self.status_url)
 
     async def find_model(self) -> str:
         async with self._client() as client:
@@ -103,14 +114,18 @@ class Server:
         with turn_progress(self.name or "bench", total) as on_turn:
             async with self._client() as client:
                 if isinstance(sizes, Replay):
-                    return await replay_traces(client, model, sizes, traces, on_turn)
-                return await drive(client, model, sizes, api, on_turn)
+                    return await replay_traces(
+                        client, model, sizes, traces, on_turn, self.status_url
+                    )
+                return await drive(client, model, sizes, api, on_turn, self.status_url)
 
     @asynccontextmanager
     async def _client(self) -> AsyncIterator[Client]:
         """Its errors name the arm."""
         try:
-            async with connect(self.url, self.api_key, self.timeout_seconds) as client:
+            async with connect(
+                self.url, self.api_key, self.timeout_seconds, status_token=self.status_token
+            ) as client:
                 yield client
         except ServerError as error:
             raise ServerError(f"{self.name}: {error}" if self.name else str(error)) from None

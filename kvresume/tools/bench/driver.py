@@ -10,6 +10,8 @@ from enum import StrEnum
 from typing import Any, TypeVar, cast
 
 from kvresume.tools.bench.agents import Agent, ChatAgent, Replay, TokenAgent, Workload
+from kvresume.tools.bench.tool_loops import ToolAgent
+from kvresume.tools.bench.writes import Writes, read_writes
 from kvresume.tools.client import Client, ServerError, connect
 from kvresume.tools.traces import Trace, TraceError
 from kvresume.tools.traces.prompts import Prompts
@@ -45,6 +47,8 @@ class Run:
     seconds: float
     turns: list[list[Turn]]
     """By conversation."""
+    writes: Writes | None = None
+    """None without a status URL."""
 
 
 async def take_turn(client: Client, agent: Agent, model: str, reply_tokens: int) -> Turn:
@@ -61,41 +65,67 @@ async def take_turn(client: Client, agent: Agent, model: str, reply_tokens: int)
             (usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
             ours.get("restored_tokens"),
             seconds,
-            agent.hear(answer["choices"][0]),
+            *agent.hear(answer),
         )
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ServerError(f"/v1/{agent.path} left a field out of its answer: {error}") from None
 
 
 async def run_workload(
-    url: str, workload: Workload, api: Api = Api.AUTO, on_turn: Callable[[], None] = lambda: None
+    url: str,
+    workload: Workload,
+    api: Api = Api.AUTO,
+    on_turn: Callable[[], None] = lambda: None,
+    status_url: str | None = None,
 ) -> Run:
     """Drive the first model of a server that needs no key."""
     async with connect(url, None, 600) as client:
-        return await drive(client, await client.first_model(), workload, api, on_turn)
+        return await drive(client, await client.first_model(), workload, api, on_turn, status_url)
 
 
 async def drive(
-    client: Client, model: str, workload: Workload, api: Api, on_turn: Callable[[], None]
+    client: Client,
+    model: str,
+    workload: Workload,
+    api: Api,
+    on_turn: Callable[[], None],
+    status_url: str | None = None,
 ) -> Run:
     api = await warm_up(client, model, api, workload)
 
     async def converse(index: int) -> list[Turn]:
-        agent = (ChatAgent if api is Api.CHAT else TokenAgent)(workload, index)
+        agent = _agent(workload, api, index)
         turns: list[Turn] = []
         for _ in range(workload.turns):
             await asyncio.sleep(workload.gap_seconds if turns else 0)
-            turn = await take_turn(client, agent, model, workload.reply_tokens)
-            if turns:  # the last token of a reply is sampled but never run, so it has no KV
-                computed_tokens = max(turns[-1].prompt_tokens + turns[-1].reply_tokens - 1, 0)
-                turn = dataclasses.replace(turn, reusable_tokens=computed_tokens)
-            turns.append(turn)
+            turns.append(await take_turn(client, agent, model, workload.reply_tokens))
             on_turn()
         return turns
 
+    turns, seconds, writes = await _measure(client, status_url, converse, workload.agents)
+    return Run(model, api, workload, seconds, turns, writes)
+
+
+def _agent(workload: Workload, api: Api, index: int) -> Agent:
+    if api is Api.TOKENS:
+        return TokenAgent(workload, index)
+    return (ChatAgent if workload.tool_calls is None else ToolAgent)(workload, index)
+
+
+async def _measure(
+    client: Client,
+    status_url: str | None,
+    agent: Callable[[int], Coroutine[Any, Any, T]],
+    agents: int,
+) -> tuple[list[T], float, Writes | None]:
+    """Run the agents at once. Returns their results, their seconds, and what the engine wrote."""
+    before = await read_writes(client, status_url) if status_url else None
     started = time.perf_counter()
-    turns = await all_of([converse(index) for index in range(workload.agents)])
-    return Run(model, api, workload, time.perf_counter() - started, turns)
+    results = await all_of([agent(index) for index in range(agents)])
+    seconds = time.perf_counter() - started
+    if not (status_url and before):
+        return results, seconds, None
+    return results, seconds, (await read_writes(client, status_url)).since(before)
 
 
 def fitting(traces: Sequence[Trace], scale: float, max_tokens: int | None) -> list[Trace]:
@@ -112,7 +142,12 @@ def fitting(traces: Sequence[Trace], scale: float, max_tokens: int | None) -> li
 
 
 async def replay_traces(
-    client: Client, model: str, replay: Replay, traces: Sequence[Trace], on_turn: Callable[[], None]
+    client: Client,
+    model: str,
+    replay: Replay,
+    traces: Sequence[Trace],
+    on_turn: Callable[[], None],
+    status_url: str | None = None,
 ) -> Run:
     conversations: list[list[Turn]] = []
     queue, numbers = iter(traces), itertools.count()
@@ -132,14 +167,13 @@ async def replay_traces(
             turns.append(dataclasses.replace(turn, reusable_tokens=planned.reusable_tokens))
             on_turn()
 
-    async def agent() -> None:
+    async def agent(_: int) -> None:
         for trace in queue:
             await converse(trace)
 
     await warm_up(client, model, Api.TOKENS, Workload(replay.seed))
-    started = time.perf_counter()
-    await all_of([agent() for _ in range(min(replay.agents, len(traces)))])
-    return Run(model, Api.TOKENS, replay, time.perf_counter() - started, conversations)
+    _, seconds, writes = await _measure(client, status_url, agent, min(replay.agents, len(traces)))
+    return Run(model, Api.TOKENS, replay, seconds, conversations, writes)
 
 
 async def all_of(coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
@@ -155,12 +189,12 @@ async def all_of(coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
 async def warm_up(client: Client, model: str, api: Api, workload: Workload) -> Api:
     """One short, untimed turn. It also shows whether the server takes token ids."""
     short = dataclasses.replace(workload, prompt_tokens=8)
-    if api is not Api.CHAT:
+    if api is not Api.CHAT and workload.tool_calls is None:
         try:
             await take_turn(client, TokenAgent(short, -1), model, 2)
             return Api.TOKENS
         except ServerError:
             if api is Api.TOKENS:
                 raise
-    await take_turn(client, ChatAgent(short, -1), model, 2)
+    await take_turn(client, _agent(short, Api.CHAT, -1), model, 2)
     return Api.CHAT

@@ -26,6 +26,8 @@ class Summary:
     prompt_tokens: int
     cached_tokens: int | None
     reuse: float | None
+    worst_shortfall_tokens: int | None
+    written_bytes_per_reused_token: float | None
     later_turns: int
     later_turns_with_hit: int | None
     later_turns_with_restore: int | None
@@ -43,6 +45,7 @@ def summarize(run: Run) -> Summary:
     turns = [turn for agent in run.turns for turn in agent]
     later_turns = [turn for agent in run.turns for turn in agent[1:]]
     cached = [turn.cached_tokens or 0 for turn in later_turns]
+    shortfalls = [max(turn.reusable_tokens - (turn.cached_tokens or 0), 0) for turn in later_turns]
     # Some servers leave the count out when it is zero.
     has_cached = any(turn.cached_tokens is not None for turn in turns)
     has_restored = any(turn.restored_tokens is not None for turn in turns)
@@ -55,6 +58,8 @@ def summarize(run: Run) -> Summary:
         prompt_tokens=sum(turn.prompt_tokens for turn in turns),
         cached_tokens=sum(turn.cached_tokens or 0 for turn in turns) if has_cached else None,
         reuse=reuse_of(later_turns) if has_cached else None,
+        worst_shortfall_tokens=max(shortfalls, default=None) if has_cached else None,
+        written_bytes_per_reused_token=run.writes.bytes_per_reused_token if run.writes else None,
         later_turns=len(later_turns),
         later_turns_with_hit=sum(map(bool, cached)) if has_cached else None,
         later_turns_with_restore=(
@@ -69,10 +74,16 @@ def _share(part: int | None, whole: int) -> str:
     return "n/a" if part is None else f"{part:,} of {whole:,}"
 
 
+def _count(number: float | None) -> str:
+    return "n/a" if number is None else f"{number:,.0f}"
+
+
 ROWS: dict[str, Callable[[Summary], str]] = {
     "decode tok/s": lambda s: f"{s.decode_tokens_per_second:.1f}",
     "prompt tokens from cache": lambda s: _share(s.cached_tokens, s.prompt_tokens),
     "reuse": lambda s: "n/a" if s.reuse is None else f"{s.reuse:.3f}",
+    "worst shortfall, in tokens": lambda s: _count(s.worst_shortfall_tokens),
+    "bytes written per reused token": lambda s: _count(s.written_bytes_per_reused_token),
     "later turns with a hit": lambda s: _share(s.later_turns_with_hit, s.later_turns),
     "later turns with a restore": lambda s: _share(s.later_turns_with_restore, s.later_turns),
     "mean turn": lambda s: f"{s.mean_turn_seconds:.2f} s",

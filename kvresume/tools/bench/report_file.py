@@ -22,6 +22,10 @@ class ReportError(Exception):
     pass
 
 
+def _shown(value: object) -> object:
+    return "not set" if value is None else value
+
+
 class ReportFile:
     """Refuses at once what it couldn't write later, so that no run is wasted."""
 
@@ -39,7 +43,7 @@ class ReportFile:
         theirs = first.load.fields | {"api": first.api}
         ours = load.fields | {"api": first.api if api is Api.AUTO else api}
         differences = [
-            f"{name} is {theirs[name]} there and {value} here"
+            f"{name} is {_shown(theirs[name])} there and {_shown(value)} here"
             for name, value in ours.items()
             if theirs.get(name, value) != value
         ]
