@@ -32,7 +32,9 @@ FAULTS = (
     *("weight updates", "other loads", "outages"),
 )
 HINTS = ({"save": False}, {"last_turn": True}, {"keep_seconds": 2})
+LAYOUTS = layouts.ALL + layouts.REPLAYED + layouts.DRAFTED
 MAX_TOKENS = 256
+END_OF_MESSAGE = 9
 MAX_STEPS = 20_000
 _FAILED_ASSERTIONS = {"wrong KV": "wrong page"}
 _FAILED_ASSERTIONS |= {kind: kind for kind in ("foreign KV", "stale KV", "unwritten KV")}
@@ -50,7 +52,7 @@ class Result:
 
 
 def choose_setup(seed, chance, admission):
-    layers = layouts.ALL[seed % len(layouts.ALL)]
+    layers = LAYOUTS[seed % len(LAYOUTS)]
     drafts = chance.choice([0, 0, 0, 2])
     setup = Setup(
         blocks=64,
@@ -58,7 +60,7 @@ def choose_setup(seed, chance, admission):
         settings={
             "admission": admission,
             "max_wait": chance.choice([0.1, 0.5, 2, 60]),
-            "make_way_after": (0.01, 0.1, 5)[seed % 3],
+            "make_way_after": (0.01, 0.1, 5)[seed // len(LAYOUTS) % 3],
             "lookup_timeout": chance.choice([0.5, 10]),
         },
         store_pages=chance.choice([24, 60, 200, 2000]),
@@ -66,7 +68,8 @@ def choose_setup(seed, chance, admission):
         ranks=chance.choice([1, 1, 2]),
         stages=1 if drafts else chance.choice([1, 1, 1, 2]),
         drafts=drafts,
-        prefix_caching=layers in layouts.WITH_STATE or chance.random() < 0.9,
+        prefix_caching=layers in (*layouts.WITH_STATE, layouts.recurrent_dflash)
+        or chance.random() < 0.9,
         max_tokens=MAX_TOKENS,
         scheduler={
             "max_num_batched_tokens": chance.choice([48, 96, 512]),
@@ -141,6 +144,8 @@ class Scenario:
             (chance.random() * spread, agent, random.Random(chance.random()), [], turns)
             for agent, turns in enumerate(chance.choices([1, 2, 2, 3], k=chance.randint(4, 8)))
         )
+        # A chat template ends each prompt with these, and may drop them with the reply.
+        self._template = random.Random(seed).choice([[], [], [1, 2], [1, 2, 3, 4, 5]])
         self._live = {}
         self._counts = Counter()
 
@@ -148,7 +153,7 @@ class Scenario:
         trace, violation = 0, None
         allowance = mock.patch.object(ledger, "REPLY_TOKENS", self._reply_tokens)
         copies = mock.patch.object(decision, "MAX_COPIES", self._max_copies)
-        other_index = self._seed // 13 % 2 if "other loads" in self.faults else None
+        other_index = self._seed // len(LAYOUTS) % 2 if "other loads" in self.faults else None
         engine = CheckedEngine(self.setup, self._world, other_index=other_index)
         with allowance, copies, closing(engine):
             if engine.other:
@@ -198,14 +203,16 @@ class Scenario:
                 history = history[: chance.randint(0, len(history))]
             reply = chance.choice([1, 3, 8, 20, 20, chance.randint(1, 70)])
             new_tokens = chance.randint(1, chance.choice([20, 20, 60, 200]))
-            prompt = (history or self._system_prompt) + _tokens(chance, new_tokens)
+            prompt = [*(history or self._system_prompt), END_OF_MESSAGE]
+            prompt = (prompt + _tokens(chance, new_tokens))[: MAX_TOKENS - reply - 16]
             skips = chance.random() < 0.15 and "logprobs" in self.faults
             hints = chance.choice([*[{}] * 9, *HINTS])
+            stops = {"stop_token_ids": [END_OF_MESSAGE]} if self._template else {}
             request = self._engine.submit(
                 f"agent {agent} turn -{turns}",
-                prompt[: MAX_TOKENS - reply - 8],
+                prompt + self._template,
                 reply,
-                sampling=hinted(hints) | ({"prompt_logprobs": 1} if skips else {}),
+                sampling=hinted(hints) | stops | ({"prompt_logprobs": 1} if skips else {}),
                 priority=chance.randrange(3),
                 arrival_time=now + agent / 1e6,
             )
@@ -220,6 +227,8 @@ class Scenario:
             if turns > 1:
                 at = self._engine.clock.now + chance.choice([0, 0.05, 1])
                 history = list(request.all_token_ids)
+                if self._template and chance.random() < 0.7:
+                    del history[request.num_prompt_tokens - len(self._template) :]
                 heapq.heappush(self._arrivals, (at, agent, chance, history, turns - 1))
 
     def _inject(self):

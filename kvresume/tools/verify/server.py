@@ -46,6 +46,7 @@ class Server:
     model: str
     max_tokens: int
     layout: Layout
+    has_exact_prompts: bool
     pool_blocks: int
     tiers: list[Tier]
     """The tiers that keep checkpoints."""
@@ -71,6 +72,7 @@ class Server:
                 model or first["id"],
                 int(first["max_model_len"]),
                 Layout(groups, page_bytes=(), is_exact=layout["exact"]),
+                layout["exact_prompts"],
                 layout["pool_blocks"],
                 [tier for tier in Tier if kept[tier]],
             )
@@ -126,7 +128,7 @@ class Server:
 
         ``on_filler`` is told a few times how many are done, and their total.
         """
-        groups = [group for group in self.layout.groups if group.kind is not Kind.RING]
+        groups = [one for one in self.layout.groups if one.kind not in (Kind.RING, Kind.REPLAYED)]
         has_full = any(group.kind is Kind.FULL for group in groups)
         # Windows and states leave only their last blocks in vLLM's cache, however long the prompt.
         wanted = max(group.reach_tokens + group.block_tokens + 1 for group in groups)
