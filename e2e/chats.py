@@ -1,5 +1,6 @@
 """Agents that talk to a random-weight model through reasoning.jinja, a turn each at a time."""
 
+import json
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import torch
 import transformers
 
 from e2e.routes import CHAT_TOOLS, ROUTES
+from kvresume.tools import launch
 from kvresume.tools.bench.agents import words
 from kvresume.tools.bench.tool_loops import FOLLOW_UP_WORDS, EarlierTurns, Script
 
@@ -60,6 +62,8 @@ class Turn:
     """The longest prefix that the prompt shares with an earlier prompt and its reply."""
     cached_tokens: int
     restored_tokens: int
+    reasons: list[str]
+    """What the engine says of the tokens that it recomputed."""
 
     @property
     def shortfall_tokens(self):
@@ -68,7 +72,7 @@ class Turn:
     def __str__(self):
         return (
             f"{self.route}, turn {self.number} ({self.kind}, {len(self.prompt)} tokens): "
-            f"{self.cached_tokens} cached of {self.shared_tokens} shared"
+            f"{self.cached_tokens} cached of {self.shared_tokens} shared, {self.reasons}"
         )
 
 
@@ -102,9 +106,14 @@ class Chat:
         assert len(prompt) == answer.prompt_tokens
         assert len(reply) == answer.reply_tokens == self._reply_tokens
         counts = self._earlier.shared_tokens(prompt), answer.cached_tokens, answer.restored_tokens
-        number = len(self.turns) + 1
-        self.turns.append(Turn(self._route, number, kind, prompt, reply, answer.logprobs, *counts))
+        sent = self._route, len(self.turns) + 1, kind, prompt
+        self.turns.append(Turn(*sent, reply, answer.logprobs, *counts, self._reasons(answer.id)))
         self._earlier.add(prompt + reply)
+
+    def _reasons(self, request_id):
+        url = f"{self._server.status_url.removesuffix('/status')}/explain?id={request_id}"
+        (record,) = json.loads(launch.fetch(url))
+        return [f"{span['reason']} {span['detail']}".strip() for span in record["recomputed"]]
 
 
 def converse(server, tokenizer, style, workload, kinds):

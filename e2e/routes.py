@@ -11,6 +11,7 @@ CHAT_TOOLS = [{"type": "function", "function": TOOL}]
 
 @dataclass(frozen=True)
 class Answer:
+    id: str
     text: str
     prompt_tokens: int
     reply_tokens: int
@@ -25,6 +26,7 @@ def chat_completions(server, messages, max_tokens, common):
     answer = server.post("/v1/chat/completions", common | body | {"max_tokens": max_tokens})
     usage, (choice,) = answer["usage"], answer["choices"]
     return Answer(
+        answer["id"],
         choice["message"]["content"],
         usage["prompt_tokens"],
         usage["completion_tokens"],
@@ -50,6 +52,7 @@ def responses(server, messages, max_tokens, common):
     usage = answer["usage"]
     (part,) = (part for item in answer["output"] for part in item["content"])
     return Answer(
+        f"{answer['id']}_0",  # vLLM numbers the engine's requests for one response
         part["text"],
         usage["input_tokens"],
         usage["output_tokens"],
@@ -90,6 +93,7 @@ def anthropic_messages(server, messages, max_tokens, common):
     usage = answer["usage"]
     cached_tokens = usage["cache_read_input_tokens"]
     return Answer(
+        answer["id"],
         "".join(block["text"] for block in answer["content"]),
         usage["input_tokens"] + cached_tokens + usage.get("cache_creation_input_tokens", 0),
         usage["output_tokens"],

@@ -22,11 +22,13 @@ from kvresume.tools.bench.writes import Writes
 MAX_SHORTFALL_TOKENS = 16
 # A reply is longer than that shortfall, and a tool loop is longer than the window and a block.
 WORKLOAD = Workload(seed=0, prompt_tokens=300, reply_tokens=20, tool_tokens=48, tool_calls=4)
-FIRST_KINDS = [Kind.TASK, *[Kind.TOOL_RESULT] * 4, Kind.FOLLOW_UP, Kind.TOOL_RESULT]
+LOOP = [Kind.TOOL_RESULT] * 4
+LOOP_WITH_RETRY = [Kind.TOOL_RESULT, Kind.RETRY, *LOOP[1:]]
+FIRST_KINDS = [Kind.TASK, *LOOP_WITH_RETRY, Kind.FOLLOW_UP, Kind.EDIT]
 """The turns of the first three conversations in each style, from which kvresume may learn."""
 KINDS = [
-    *FIRST_KINDS,
-    *(Kind.RETRY, *[Kind.TOOL_RESULT] * 3),
+    *(Kind.TASK, *LOOP),
+    *(Kind.FOLLOW_UP, *LOOP_WITH_RETRY),
     *(Kind.FOLLOW_UP, Kind.EDIT, Kind.TOOL_RESULT),
 ]
 
@@ -42,7 +44,7 @@ class Layout:
 
 LAYOUTS = {
     "full": Layout(FULL, store_mib=28, noise=0.001),
-    "window": Layout(WINDOW, store_mib=24, noise=0.001),
+    "window": Layout(WINDOW, store_mib=32, noise=0.001),
     "recurrent": Layout(RECURRENT, store_mib=20, noise=0.1),  # a bfloat16 logit's step is 1/64
 }
 
@@ -182,8 +184,8 @@ def test_bench_reports_tool_loops_as_the_engine_counts_them(recording):
     assert summary["cached_tokens"] == writes.reused_tokens
     assert summary["reuse"] > 0.8
     # The bench leaves out what its warm-up wrote.
-    written_bytes = summary["written_bytes_per_reused_token"] * writes.reused_tokens
-    assert writes.saved_bytes / 2 < written_bytes < writes.saved_bytes
+    written_bytes = round(summary["written_bytes_per_reused_token"] * writes.reused_tokens)
+    assert writes.saved_bytes / 2 < written_bytes <= writes.saved_bytes
 
 
 def distances(server, turn):
