@@ -21,11 +21,12 @@ TEMPLATE = Path(__file__).with_name("reasoning.jinja")
 STYLES = ["dropped", "in_loop", "kept"]
 
 
-def speak_only_words(folder):
-    """Leave the model only tokens that are a space and a word, by giving the rest a logit of 0.
+def fit_for_chat(folder):
+    """Give a random model two traits of a trained one. Returns its tokenizer.
 
-    A trained model's reply is tokenized again as it was generated. A random model's isn't, unless
-    it is made of these. Returns the tokenizer.
+    - Its reply is tokenized again as it was generated. That holds for tokens that are a space and a
+      word, so all others get a logit of 0.
+    - Its recurrent state lasts. As built, it forgets a wrong restore within a tool's result.
     """
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     vocabulary = [one for text, one in tokenizer.vocab.items() if re.fullmatch("Ġ[a-z]+", text)]
@@ -36,6 +37,9 @@ def speak_only_words(folder):
     weights = {name: one.clone() for name, one in safetensors.torch.load_file(file).items()}
     head = torch.zeros_like(weights["lm_head.weight"])
     head[stable] = weights["lm_head.weight"][stable]
+    for name, weight in weights.items():
+        if name.endswith("A_log"):
+            weight.fill_(-5)  # about 1% of a state decays with each token
     safetensors.torch.save_file(weights | {"lm_head.weight": head}, file, {"format": "pt"})
     return tokenizer
 

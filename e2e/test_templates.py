@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import pytest
 from typer.testing import CliRunner
 
-from e2e.chats import STYLES, TEMPLATE, Kind, Turn, converse, speak_only_words
+from e2e.chats import STYLES, TEMPLATE, Kind, Turn, converse, fit_for_chat
 from e2e.models import FULL, RECURRENT, WINDOW, Model
 from e2e.serving import reply, serve, tokens
 from kvresume.cli import app
@@ -43,9 +43,10 @@ class Layout:
 
 
 LAYOUTS = {
-    "full": Layout(FULL, store_mib=28, noise=0.001),
-    "window": Layout(WINDOW, store_mib=32, noise=0.001),
-    "recurrent": Layout(RECURRENT, store_mib=20, noise=0.1),  # a bfloat16 logit's step is 1/64
+    "full": Layout(FULL, store_mib=32, noise=0.001),
+    "window": Layout(WINDOW, store_mib=36, noise=0.001),
+    # In bfloat16, rounding moves a logprob by up to 0.08, and four tokens too many by over 0.3.
+    "recurrent": Layout(RECURRENT, store_mib=24, noise=0.16),
 }
 
 
@@ -78,7 +79,7 @@ def layout(request):
 @pytest.fixture(scope="module")
 def built(layout, tmp_path_factory):
     folder = layout.model.build(tmp_path_factory.mktemp("model"), seed=0)
-    return folder, speak_only_words(folder)
+    return folder, fit_for_chat(folder)
 
 
 @pytest.fixture(scope="module")
