@@ -52,7 +52,7 @@ def responses(server, messages, max_tokens, common):
     usage = answer["usage"]
     (part,) = (part for item in answer["output"] for part in item["content"])
     return Answer(
-        f"{answer['id']}_0",  # vLLM numbers the engine's requests for one response
+        answer["id"],
         part["text"],
         usage["input_tokens"],
         usage["output_tokens"],
