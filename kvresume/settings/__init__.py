@@ -26,9 +26,10 @@ from kvresume.settings.location import BRACED, read_store, unquoted, with_variab
 from kvresume.settings.location import MEMORY_STORE as MEMORY_STORE
 
 DEFAULT_STORE_BYTES = 32 * 2**30
+"""What ``store_size: auto`` comes to where neither the pool nor the storage says otherwise."""
 TOKEN_VARIABLE = "KVRESUME_STATUS_TOKEN"
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_SIZE = "a size of 1MiB or more, such as 20MiB, 16GB or a number of bytes"
+_SIZE = "'auto', or a size of 1MiB or more, such as 20MiB, 16GB or a number of bytes"
 _WORD_SETTINGS = ("host_mode", "admission", "status_port")
 _SECONDS = "a number of seconds above zero"
 
@@ -55,6 +56,11 @@ def _whole_size(value: object) -> object:
         raise ValueError("not a size")
     number, letter, binary, unit = found.groups("")
     return f"{number}{letter}{'i' if binary or (letter.isupper() and not unit) else ''}b"
+
+
+def _auto_in_any_case(value: object) -> object:
+    """A size can't be put in lower case, as other words are."""
+    return "auto" if str(value).lower() in ("auto", "automatic") else value
 
 
 def parse_duration(text: object) -> float:
@@ -97,6 +103,7 @@ def secrets_in(config: Mapping[str, Any]) -> Iterator[str]:
 
 _NotBool = BeforeValidator(_not_bool)
 Size = Annotated[ByteSize, BeforeValidator(_whole_size), Field(ge=2**20, lt=2**63)]
+SizeOrAuto = Annotated[Size | Literal["auto"], BeforeValidator(_auto_in_any_case)]
 Seconds = Annotated[float, _NotBool, Field(gt=0, allow_inf_nan=False)]
 Duration = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
 Port = Annotated[int, _NotBool, Field(ge=0, le=65535)]
@@ -120,9 +127,9 @@ class Settings(BaseModel):
     store_lifetime: Duration | None = Field(
         default=None, description="a time above zero, such as 90m, 12h, 7d or a number of seconds"
     )
-    store_size: Size = Field(default=ByteSize(DEFAULT_STORE_BYTES), description=_SIZE)
+    store_size: SizeOrAuto = Field(default="auto", description=_SIZE)
     direct_io: bool = Field(default=False, description="true or false")
-    host_memory: Size = Field(default=ByteSize(4 * 2**30), description=_SIZE)
+    host_memory: SizeOrAuto = Field(default="auto", description=_SIZE)
     host_mode: Literal["cache", "buffer"] = Field(
         default="cache", description="'cache' or 'buffer'"
     )
@@ -155,8 +162,13 @@ class Settings(BaseModel):
 
     @property
     def given_store_bytes(self) -> int | None:
-        """None if ``store_size`` is left at its default."""
-        return int(self.store_size) if "store_size" in self.model_fields_set else None
+        """None if ``store_size`` is ``auto``."""
+        return None if self.store_size == "auto" else int(self.store_size)
+
+    @property
+    def given_host_bytes(self) -> int | None:
+        """None if ``host_memory`` is ``auto``."""
+        return None if self.host_memory == "auto" else int(self.host_memory)
 
     @property
     def folder(self) -> Path | None:

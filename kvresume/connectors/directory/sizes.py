@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kvresume.bridge.layout import Layout, Writers
 from kvresume.bridge.manifest import GroupPages
 from kvresume.connectors.directory.tree import StoredObject
+from kvresume.connectors.host.arena import aligned
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,16 @@ class Sizes:
     layout: Layout
     page_costs: Sequence[Sequence[int]]
     """The bytes that a page takes in the store, by rank and then by group."""
+
+    @classmethod
+    def in_memory(cls, layout: Layout) -> "Sizes":
+        """In memory each page takes an object of the largest page's size, on every rank."""
+        page_cost = aligned(max(map(max, layout.page_bytes))) * layout.num_ranks
+        page_costs = [[0] * len(layout.groups) for _ in layout.page_bytes]
+        for index in range(len(layout.groups)):  # one rank's page stands for the whole block
+            holders = [rank for rank, sizes in enumerate(layout.page_bytes) if sizes[index]]
+            page_costs[holders[0]][index] = page_cost
+        return cls(layout, page_costs)
 
     def block_bytes(self, writers: Writers) -> list[int]:
         """By group: the bytes of one block, over the ranks that write it."""

@@ -13,13 +13,12 @@ import platformdirs
 from kvresume.bridge.layout import Layout
 from kvresume.connectors.directory.directory import Directory
 from kvresume.connectors.directory.sizes import Sizes
-from kvresume.connectors.directory.sqlite.capacity import room_bytes
+from kvresume.connectors.directory.sqlite.capacity import auto_bytes, room_bytes
 from kvresume.connectors.directory.sqlite.folder import FolderTree
 from kvresume.connectors.directory.sqlite.schema import FormatError, error_code
 from kvresume.connectors.directory.sqlite.tree import SqliteTree
 from kvresume.connectors.directory.tree import Tree
 from kvresume.connectors.health import cause_of
-from kvresume.connectors.host.arena import aligned
 from kvresume.connectors.log import logger
 from kvresume.settings import Settings
 
@@ -38,10 +37,16 @@ class OpenStore:
 
 
 def open_store(
-    settings: Settings, rank_bytes: int, layout: Layout, model: str, clock: Clock, evicted: Evicted
+    settings: Settings,
+    rank_bytes: int,
+    layout: Layout,
+    model: str,
+    clock: Clock,
+    evicted: Evicted,
+    pool_bytes: int = 0,
 ) -> OpenStore:
     """A store that is down is opened set aside. Memory replaces a corrupt or newer folder."""
-    owner, capacity_bytes = uuid.uuid4().hex, int(settings.store_size)
+    owner, given_bytes = uuid.uuid4().hex, settings.given_store_bytes
     step_tokens = layout.boundary_tokens * layout.resumes_anywhere
     new_directory = partial(
         Directory, model=model, lifetime_seconds=settings.store_lifetime, evicted=evicted
@@ -50,16 +55,17 @@ def open_store(
     if address := settings.address:
         from kvresume.connectors.directory.redis.tree import RedisTree  # only for this store
 
-        given_bytes = settings.given_store_bytes
         tree = RedisTree(address, owner, given_bytes, step_tokens, clock, may_create=True)
         directory = new_directory(
-            lambda: tree, sizes, capacity_bytes=capacity_bytes, in_memory=False
+            lambda: tree, sizes, capacity_bytes=tree.capacity_bytes, in_memory=False
         )
         _try_out(directory)
         digests = platformdirs.user_cache_path("kvresume") / "digests"
         return OpenStore("redis", directory, owner, digests)
     if folder := settings.folder:
-        open_tree: Callable[[], Tree] = partial(_join, folder, settings, owner, step_tokens, clock)
+        capacity_bytes = given_bytes or auto_bytes(pool_bytes)
+        new_tree = partial(FolderTree, folder, owner, capacity_bytes, step_tokens, clock)
+        open_tree: Callable[[], Tree] = partial(_join, new_tree, is_given=bool(given_bytes))
         directory = new_directory(
             open_tree, sizes, capacity_bytes=capacity_bytes, room_bytes=room_bytes, in_memory=False
         )
@@ -75,7 +81,7 @@ def open_store(
     capacity_bytes = rank_bytes * layout.num_ranks
     open_tree = partial(SqliteTree, owner, capacity_bytes, step_tokens, clock)
     directory = new_directory(
-        open_tree, _memory_sizes(layout), capacity_bytes=capacity_bytes, in_memory=True
+        open_tree, Sizes.in_memory(layout), capacity_bytes=capacity_bytes, in_memory=True
     )
     _try_out(directory)
     return OpenStore("memory", directory, owner)
@@ -93,21 +99,11 @@ def _try_out(directory: Directory) -> Exception | None:
     return None
 
 
-def _join(folder: Path, settings: Settings, owner: str, step_tokens: int, clock: Clock) -> Tree:
-    tree = FolderTree(folder, owner, int(settings.store_size), step_tokens, clock)
+def _join(new_tree: Callable[[], FolderTree], *, is_given: bool) -> Tree:
+    tree = new_tree()
     try:
-        tree.join(is_size_given=settings.given_store_bytes is not None)
+        tree.join(is_size_given=is_given)
     except BaseException:
         tree.close()
         raise
     return tree
-
-
-def _memory_sizes(layout: Layout) -> Sizes:
-    """In memory each page takes an object of the largest page's size, on every rank."""
-    page_cost = aligned(max(map(max, layout.page_bytes))) * layout.num_ranks
-    page_costs = [[0] * len(layout.groups) for _ in layout.page_bytes]
-    for index in range(len(layout.groups)):  # one rank's page stands for the whole block
-        holders = [rank for rank, sizes in enumerate(layout.page_bytes) if sizes[index]]
-        page_costs[holders[0]][index] = page_cost
-    return Sizes(layout, page_costs)

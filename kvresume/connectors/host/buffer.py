@@ -3,10 +3,11 @@
 import ctypes
 import mmap
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 """Unlike a tensor, an array is unknown to the garbage collector, and slicing it keeps the GIL."""
+T = TypeVar("T")
 SYSFS = Path("/sys")
 _CLOSE_ON_EXEC = 1
 _PORTABLE_AND_MAPPED = 3
@@ -48,14 +50,22 @@ class HostBuffer:
         os.ftruncate(fd, size_bytes)
         return cls(size_bytes, fd)
 
+    def touch(self, start: int, end: int) -> None:
+        """Make the kernel back a range with RAM now. It must hold no data yet."""
+        self.bytes[start : end : mmap.PAGESIZE] = 0
+
+    def shrink(self, size_bytes: int) -> None:
+        """Give up the buffer's untouched end, before it is pinned or shared."""
+        self.bytes, self.tensor = self.bytes[:size_bytes], self.tensor[:size_bytes]
+        if self.fd >= 0:
+            os.ftruncate(self.fd, size_bytes)
+
     def pin(self, device: torch.device) -> str | None:
         """Pin the buffer for a GPU. Returns the cause if that fails."""
         if device.type != "cuda":
             return None
         self._map.madvise(mmap.MADV_DONTFORK)  # or each fork would copy all of it
-        # On a thread of its own, which takes its affinity and any CUDA error away with it.
-        with ThreadPoolExecutor(1) as thread:
-            code = thread.submit(self._register, device).result()
+        code = run_next_to(device, self._register)
         self.is_pinned = not code
         return f"host memory could not be pinned (CUDA error {code})" if code else None
 
@@ -68,14 +78,29 @@ class HostBuffer:
             os.close(self.fd)
             self.fd = -1
 
-    def _register(self, device: torch.device) -> int:
-        """Linux puts each page on the NUMA node of the thread that touches it, as pinning does."""
+    def _register(self, numa_node: int | None) -> int:
+        self.numa_node = numa_node
+        start, size_bytes = self.tensor.data_ptr(), self.tensor.nbytes
+        return int(torch.cuda.cudart().cudaHostRegister(start, size_bytes, _PORTABLE_AND_MAPPED))
+
+
+def run_next_to(device: torch.device, call: Callable[[int | None], T]) -> T:
+    """Run ``call`` on a GPU's NUMA node, and pass it that node if it is known.
+
+    Linux puts each page on the node of the thread that first touches it, as pinning does.
+    """
+
+    def run() -> T:
         torch.cuda.set_device(device)
         gpu: Any = torch.cuda.get_device_properties(device)
         address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-        self.numa_node = move_thread_next_to(address)
-        start, size_bytes = self.tensor.data_ptr(), self.tensor.nbytes
-        return int(torch.cuda.cudart().cudaHostRegister(start, size_bytes, _PORTABLE_AND_MAPPED))
+        return call(move_thread_next_to(address))
+
+    if device.type != "cuda":
+        return call(None)
+    # On a thread of its own, which takes its affinity and any CUDA error away with it.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
 
 
 def move_thread_next_to(pci_address: str) -> int | None:

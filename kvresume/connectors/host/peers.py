@@ -35,7 +35,7 @@ class Lender:
         self._host = host
         self._listener = socket.socket(socket.AF_UNIX)
         try:
-            self._listener.bind(_address(name))
+            self._listener.bind(address_of(name))
         except OSError:
             self._listener.close()
             raise
@@ -59,7 +59,7 @@ class Lender:
     def _serve(self, connection: socket.socket) -> None:
         with suppress(OSError), connection, connection.makefile("rb") as incoming:
             connection.settimeout(None)  # whatever the default is: only the peer may end its loan
-            _require_same_user(connection)
+            require_same_user(connection)
             if not (message := _receive(incoming)):
                 socket.send_fds(connection, [b"."], [self._host.buffer.fd])
                 return
@@ -99,17 +99,17 @@ class Peer:
 
     def _ask(self, connection: socket.socket, message: bytes) -> None:
         connection.settimeout(ANSWER_SECONDS)
-        connection.connect(_address(self._name))
-        _require_same_user(connection)
+        connection.connect(address_of(self._name))
+        require_same_user(connection)
         _send(connection, message)
 
 
-def _address(name: str) -> str:
+def address_of(name: str) -> str:
     """An address in Linux's abstract namespace, where a killed engine leaves nothing behind."""
     return f"\0kvresume-{name}"
 
 
-def _require_same_user(connection: socket.socket) -> None:
+def require_same_user(connection: socket.socket) -> None:
     """An abstract socket has no permissions, so each side checks the other's user."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():

@@ -13,7 +13,10 @@ from kvresume.connectors.vllm.events import Announcer
 from kvresume.connectors.vllm.namespace import Namespace
 from kvresume.connectors.vllm.startup import EngineInfo
 from kvresume.connectors.vllm.wire import RankState
-from kvresume.settings import Settings
+from kvresume.settings import Settings, size_text
+from kvresume.connectors.log import logger
+from kvresume.connectors.yardstick import Yardstick
+from functools import partial
 
 
 class Storage:
@@ -29,16 +32,27 @@ class Storage:
         self.inbox: queue.SimpleQueue[DirectoryEvent] = queue.SimpleQueue()
         self.ranks: dict[int, RankState] = {}
         self.announcer: Announcer | None = None
+        rank_bytes = min(rank.budget.object_room_bytes for rank in engine.ranks)
+        max_tokens = engine.vllm_config.model_config.max_model_len
+        yardstick = partial(Yardstick.of, engine.layout, max_tokens, engine.pool.num_gpu_blocks - 1)
         self.store = store = open_store(
             settings,
-            min(rank.budget.object_room_bytes for rank in engine.ranks),
+            rank_bytes,
             engine.layout,
             str(engine.vllm_config.model_config.served_model_name),
             clock,
             self._evicted,
+            yardstick(is_lasting=True).pool_bytes,
         )
         self.is_lasting = store.kind != "memory"
         self.keeps_copies = self.is_lasting and settings.host_mode == "cache"
+        self._yardstick = yardstick(is_lasting=self.is_lasting)
+        self._host_bytes = settings.given_host_bytes or sum(
+            rank.budget.total_bytes for rank in engine.ranks
+        )
+        self._host_room_bytes = len(engine.ranks) * rank_bytes
+        self._limited_by = next(filter(None, (rank.limited_by for rank in engine.ranks)), None)
+        self._log_sizes()
         formats = [rank.page_format for rank in engine.ranks]
         self.namespace = Namespace(engine.vllm_config, engine.layout, formats, store.digests)
         if engine.manager and engine.pool.enable_kv_cache_events:
@@ -59,12 +73,19 @@ class Storage:
     def status(self) -> dict[str, Any]:
         """Safe to call from another thread."""
         directory, ranks = self.store.directory, self.ranks.values()
+        conversation_bytes = self._yardstick.conversation_bytes
         return {
+            "conversation_size": {
+                "tokens": self._yardstick.conversation_tokens,
+                "bytes": conversation_bytes,
+            },
             "namespace": {"id": self.namespace.key[:8].hex(), "private": self.namespace.private},
             "store": {
                 "kind": self.store.kind,
                 "used_bytes": directory.used_bytes,
                 "capacity_bytes": directory.capacity_bytes,
+                "auto": self._is_store_auto,
+                "conversations": directory.capacity_bytes // conversation_bytes,
                 "set_aside": {
                     "directory": directory.health.cause,
                     "reads": next(filter(None, (rank.reads_cause for rank in ranks)), None),
@@ -74,12 +95,39 @@ class Storage:
             "host_memory": {
                 "mode": self._settings.host_mode,
                 "used_bytes": sum(rank.host_used_bytes for rank in ranks),
-                "capacity_bytes": int(self._settings.host_memory),
+                "capacity_bytes": self._host_bytes,
+                "auto": self._settings.given_host_bytes is None,
+                "limited_by": self._limited_by,
+                "conversations": self._host_room_bytes // conversation_bytes,
                 "pinned": all(rank.is_pinned for rank in self._handshakes),
                 "numa_nodes": [rank.numa_node for rank in self._handshakes],
             },
             "copies": [asdict(rank.copies) for rank in self._handshakes if rank.copies],
         }
+
+    @property
+    def _is_store_auto(self) -> bool:
+        settings = self._settings
+        return not (settings.given_store_bytes if self.is_lasting else settings.given_host_bytes)
+
+    def _log_sizes(self) -> None:
+        holds, store_bytes = self._yardstick.holds, self.store.directory.capacity_bytes
+        how = "as set" if self._settings.given_host_bytes else "auto"
+        if self._limited_by:
+            how += f", limited by the free memory of {self._limited_by}"
+        logger.info(
+            "host_memory comes to %s (%s): room for %s",
+            *(size_text(self._host_bytes), how, holds(self._host_room_bytes)),
+        )
+        if self.is_lasting:
+            how = "auto" if self._is_store_auto else "as set"
+            text = "the store's size comes to %s (%s): room for %s"
+            logger.info(text, size_text(store_bytes), how, holds(store_bytes))
+        # Only of what the machine imposed. ``kvresume doctor`` also judges the user's own sizes.
+        is_imposed = self._is_store_auto if self.is_lasting else self._limited_by
+        if is_imposed and (cause := self._yardstick.shortfall(store_bytes)):
+            text = "%s for checkpoints is too small to help much: %s"
+            logger.warning(text, size_text(store_bytes), cause)
 
     def _evicted(self, object_ids: list[bytes]) -> None:
         self.inbox.put(Evicted(object_ids))

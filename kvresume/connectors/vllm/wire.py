@@ -52,6 +52,8 @@ class RankReady(HandshakeMetadata):
     """A simulated rank has none."""
     is_pinned: bool = False
     numa_node: int | None = None
+    limited_by: str | None = None
+    """Whose lack of memory kept ``host_memory: auto`` below what the pool calls for."""
 
 
 @dataclass

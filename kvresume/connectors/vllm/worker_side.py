@@ -3,7 +3,7 @@
 import platform
 import socket
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from kvresume.connectors.lmcache.probe import probe_at_start
 from kvresume.connectors.lmcache.rank_store import RankStore
 from kvresume.connectors.pages.cache import GroupCache, device_of
 from kvresume.connectors.pages.check import CopyCheckError
-from kvresume.connectors.transfers.budget import HostBudget
 from kvresume.connectors.transfers.rank import RankTransfers
 from kvresume.connectors.vllm.groups import (
     UnsupportedError,
@@ -29,7 +28,7 @@ from kvresume.connectors.vllm.groups import (
 from kvresume.connectors.vllm.protocols import CacheConfig, Config
 from kvresume.connectors.vllm.wire import RankReady, RankState, StepJobs, StepReports
 from kvresume.connectors.vllm.worker_memory import WorkerMemory
-from kvresume.settings import Settings, bad_setting
+from kvresume.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -73,20 +72,31 @@ class WorkerSide:
             if layers
         }
         page_bytes = [caches[i].page_bytes if i in caches else 0 for i in range(len(groups))]
-        self._budget = budget = _budget(settings, parallel.world_size, page_bytes)
-        handshake = RankReady(
+        replicated = frozenset(i for i in caches if all(is_replicated(x.spec) for x in groups[i]))
+        num_pooled_tokens = pool_tokens(layer.spec for layers in groups for layer in layers)
+        page_format = _page_format(vllm_config, groups, device_of(caches))
+        shares = replicated and settings.host_mode == "cache" and self._backend
+        peer_ranks = _others_in_stage(parallel) if shares else []
+        try:
+            self._memory = memory = WorkerMemory(
+                settings, vllm_config, caches, num_blocks, clock, peer_ranks=peer_ranks
+            )
+        except CopyCheckError as error:
+            text = f"rank {self._rank}'s copies fail their check: {error}"
+            raise UnsupportedError(text) from error
+        budget, buffer = memory.budget, memory.host.buffer
+        self._handshake = RankReady(
             self._rank,
             socket.gethostname(),
             page_bytes,
             budget,
-            pool_tokens(layer.spec for layers in groups for layer in layers),
-            _page_format(vllm_config, groups, device_of(caches)),
-            frozenset(i for i in caches if all(is_replicated(one.spec) for one in groups[i])),
-        )
-        self._memory = memory = self._new_memory(vllm_config, caches, handshake, clock)
-        buffer = memory.host.buffer
-        self._handshake = replace(
-            handshake, copies=memory.copies, is_pinned=buffer.is_pinned, numa_node=buffer.numa_node
+            num_pooled_tokens,
+            page_format,
+            replicated,
+            copies=memory.copies,
+            is_pinned=buffer.is_pinned,
+            numa_node=buffer.numa_node,
+            limited_by=memory.limited_by,
         )
         self.transfers = RankTransfers(
             self._rank, parallel.world_size, caches, memory.new_lane, memory.host, budget, clock
@@ -133,32 +143,6 @@ class WorkerSide:
         if self.transfers.close():
             self._memory.close()
 
-    def _new_memory(
-        self,
-        vllm_config: Config,
-        caches: Mapping[int, GroupCache],
-        handshake: RankReady,
-        clock: Callable[[], float],
-    ) -> WorkerMemory:
-        keep_copies = self._settings.host_mode == "cache"
-        shares = handshake.replicated and keep_copies and self._backend
-        peer_ranks = _others_in_stage(vllm_config.parallel_config) if shares else []
-        try:
-            return WorkerMemory(
-                vllm_config,
-                caches,
-                self._budget,
-                clock,
-                keep_copies=keep_copies,
-                peer_ranks=peer_ranks,
-            )
-        except MemoryError as error:
-            accepted = f"an amount that this host can allocate ({error})"
-            raise bad_setting("host_memory", int(self._settings.host_memory), accepted) from error
-        except CopyCheckError as error:
-            text = f"rank {self._rank}'s copies fail their check: {error}"
-            raise UnsupportedError(text) from error
-
     def _use_store(self, owner: str) -> None:
         assert self._backend
         store = RankStore(
@@ -167,19 +151,10 @@ class WorkerSide:
             self.transfers.host,
             self._health,
             num_cores=self.transfers.num_cores,
-            object_bytes=self._budget.largest_object_bytes,
+            object_bytes=self._memory.budget.largest_object_bytes,
             trash_address=self._settings.address if self._rank == 0 else None,
         )
         self.transfers.use_store(store)
-
-
-def _budget(settings: Settings, num_ranks: int, page_bytes: list[int]) -> HostBudget:
-    budget = HostBudget(settings.host_memory // num_ranks, [size for size in page_bytes if size])
-    if budget.total_bytes < budget.minimum_bytes:
-        minimum_mib = -(-budget.minimum_bytes * num_ranks // 2**20)
-        accepted = f"at least {minimum_mib}MiB for this model"
-        raise bad_setting("host_memory", int(settings.host_memory), accepted)
-    return budget
 
 
 def _others_in_stage(parallel: Any) -> list[int]:

@@ -17,7 +17,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from kvresume.settings import size_text
-from kvresume.tools.memory_limits import memory_limits
+from kvresume.connectors.host.limits import memory_limits
 from kvresume.tools.traces import Request, Trace, TraceError
 
 MAX_FILE_BYTES = 2**29

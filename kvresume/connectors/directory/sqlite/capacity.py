@@ -13,7 +13,7 @@ from kvresume.connectors.directory.sqlite.schema import (
 )
 from kvresume.connectors.disk import free_space, usable_bytes
 from kvresume.connectors.log import Throttle, logger
-from kvresume.settings import size_text
+from kvresume.settings import DEFAULT_STORE_BYTES, size_text
 
 MAX_JOURNAL_BYTES = 16 * 2**20
 JOURNAL_SLACK_BYTES = 128 * 2**10
@@ -22,6 +22,7 @@ QUOTA_SECONDS = 3600.0
 """How long a measured quota is believed. Only growing into it again shows that it was raised."""
 WARNING_SECONDS = 600.0
 NEARLY_FULL_BYTES = 2**30
+AUTO_POOLS = 16
 _SPARE_FILES = 8
 """Inodes left for SQLite's files, locks and the ranks' folders."""
 
@@ -35,13 +36,23 @@ def room_bytes(capacity_bytes: int) -> int:
     return capacity_bytes - journal_bytes(capacity_bytes) - JOURNAL_SLACK_BYTES
 
 
+def auto_bytes(pool_bytes: int) -> int:
+    """What ``store_size: auto`` comes to on a disk with ample room."""
+    return max(AUTO_POOLS * pool_bytes, DEFAULT_STORE_BYTES)
+
+
+def fitted_bytes(wanted_bytes: int, max_bytes: float) -> int:
+    """``auto`` leaves free as much of the disk as it takes, so that several stores can't fill it."""
+    return int(min(wanted_bytes, max_bytes / 2))
+
+
 class SizeLimit:
     """The size that the user chose, in this engine or in another. For the directory's thread."""
 
     def __init__(
         self, folder: Path, size_bytes: int, clock: Callable[[], float], *, is_given: bool
     ) -> None:
-        """``is_given`` is False if ``size_bytes`` is only the setting's default."""
+        """``is_given`` is False if ``size_bytes`` is only what ``auto`` would like."""
         self._folder = folder
         self.size_bytes = size_bytes
         self.clock = clock
@@ -54,7 +65,7 @@ class SizeLimit:
         """Record a size that was given, for engines that have none."""
         with transaction(db):
             add_optional_parts(db)
-            recorded_bytes = _recorded_bytes(db)
+            recorded_bytes = recorded_size_bytes(db)
             if self.is_given and recorded_bytes != self.size_bytes:
                 db.execute("DELETE FROM given_size")
                 db.execute("INSERT INTO given_size VALUES (?)", (self.size_bytes,))
@@ -64,17 +75,20 @@ class SizeLimit:
             text = "the store keeps the store_size that it was last given, %s"
             logger.info(text, size_text(recorded_bytes))
 
-    def measure(self, db: sqlite3.Connection) -> int:
+    def measure(self, db: sqlite3.Connection, max_bytes: float) -> int:
+        """``max_bytes`` is the store's size when the disk would be full."""
         page_bytes, own_bytes = stored_bytes(db)
-        size_bytes = self.size_bytes if self.is_given else _recorded_bytes(db) or self.size_bytes
+        size_bytes = self.size_bytes
+        if not self.is_given:
+            size_bytes = recorded_size_bytes(db) or fitted_bytes(size_bytes, max_bytes)
         # The directory grows a little after each eviction, so only pages show a larger setting.
-        if page_bytes <= room_bytes(size_bytes):
+        if page_bytes <= max(room_bytes(size_bytes), 0):
             self._most_page_bytes = 0
             return size_bytes
         if self.is_given:
             self._warn_of_cut(page_bytes + own_bytes)
             return size_bytes
-        # Another engine let the store grow this large, so a default evicts only what it adds.
+        # Another engine or a roomier disk let it grow this large, so auto evicts only what it adds.
         self._most_page_bytes = max(self._most_page_bytes, page_bytes)
         return _capacity_for(self._most_page_bytes + own_bytes)
 
@@ -100,6 +114,8 @@ class DiskLimit:
         self._quota_bytes, self._quota_until = 0, -math.inf
         self._warned_bytes: dict[str, int] = {}
         """By cause, the limit that the log last gave."""
+        self.max_bytes = math.inf
+        """The store's size when the disk would be full, as last measured."""
         self.quota_left_bytes: int | None = None
         """Any thread may put the result of a quota trial here, for the next measurement."""
 
@@ -111,7 +127,7 @@ class DiskLimit:
         if not (max_sizes := self._max_sizes(db, store_bytes)):
             return math.inf
         self._cause = min(max_sizes, key=max_sizes.__getitem__)
-        max_bytes = max_sizes[self._cause]
+        self.max_bytes = max_bytes = max_sizes[self._cause]
         limit_bytes = usable_bytes(max_bytes)
         # The disk's figures lag behind deletions, and include part of the unwritten pages. So
         # the limit is lowered only once half of the margin is gone.
@@ -154,7 +170,7 @@ def _capacity_for(wanted_bytes: int) -> int:
     return rest_bytes + min(rest_bytes // 15, MAX_JOURNAL_BYTES)
 
 
-def _recorded_bytes(db: sqlite3.Connection) -> int | None:
+def recorded_size_bytes(db: sqlite3.Connection) -> int | None:
     query = "SELECT max(bytes) FROM given_size WHERE typeof(bytes) = 'integer' AND bytes > 0"
     size_bytes: int | None = db.execute(query).fetchone()[0]
     return size_bytes

@@ -82,8 +82,8 @@ class Maintenance:
 
     def measure(self, db: sqlite3.Connection) -> int:
         """Returns the store's capacity, as does ``keep_up``."""
-        size_bytes, used_bytes = self._size.measure(db), sum(stored_bytes(db))
         disk_bytes = self._disk.measure(db, self._file.journal_bytes())
+        size_bytes, used_bytes = self._size.measure(db, self._disk.max_bytes), sum(stored_bytes(db))
         self.is_disk_bound = disk_bytes < size_bytes
         if self.is_disk_bound:
             self._disk.warn_if_nearly_full(used_bytes, size_bytes)
