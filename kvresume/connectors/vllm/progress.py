@@ -6,7 +6,7 @@ from kvresume.bridge.checkpoints import Chunk, Cut
 from kvresume.bridge.core import Bridge
 from kvresume.bridge.layout import Kind, Tables
 from kvresume.bridge.request import Request
-from kvresume.connectors.vllm import compat, protocols, support
+from kvresume.connectors.vllm import compat, protocols, replay, support
 from kvresume.connectors.vllm.new_blocks import NewBlocks
 from kvresume.connectors.vllm.patches import MANAGER, PASS_START, Patches
 from kvresume.connectors.vllm.prompts import prompt_of
@@ -40,7 +40,7 @@ class Progress:
         flush: Callable[[], None],
     ) -> None:
         """``flush`` carries out the bridge's commands."""
-        self._manager = engine.manager
+        self._layout, self._manager = engine.layout, engine.manager
         self._bridge, self._storage, self._new_blocks = bridge, storage, new_blocks
         self._patches, self._clock, self._flush = patches, clock, flush
         self._scheduler_class = engine.vllm_config.scheduler_config.get_scheduler_cls()
@@ -69,7 +69,10 @@ class Progress:
         for request in list(self.prefilling):
             self._follow_prefill(request, step, now)
 
-    def save(self, request: Request, cut: Cut, tables: Tables) -> None:
+    def save(self, request: Request, cut: Cut, tables: Tables, step_end: int) -> None:
+        """``step_end`` is the token count at the end of the request's latest step."""
+        if replay.lacks_window(self._layout, request.handle, cut.num_tokens, step_end):
+            return
         prompt = prompt_of(request.handle, cut.num_tokens, self._storage.namespace.key)
         is_foreign = self._new_blocks.has_foreign_tail(tables, cut.num_tokens)
         save = self._bridge.checkpoints.save(
@@ -101,7 +104,7 @@ class Progress:
                 # Without the manager there are only the blocks that the request was admitted with.
                 manager = self._manager
                 blocks = manager.get_blocks(request.id) if manager else self.prefilling[request]
-                self.save(request, cut, blocks.get_block_ids())
+                self.save(request, cut, blocks.get_block_ids(), chunk.end)
 
     def _follow_replies(self) -> None:
         assert self._manager
@@ -109,7 +112,8 @@ class Progress:
             if request.run and request.handle.status.name == "RUNNING":
                 kv_tokens = compat.tokens_with_kv(request.handle)
                 if cut := self._bridge.checkpoints.in_reply(request, kv_tokens):
-                    self.save(request, cut, self._manager.get_blocks(request.id).get_block_ids())
+                    tables = self._manager.get_blocks(request.id).get_block_ids()
+                    self.save(request, cut, tables, request.handle.num_computed_tokens)
         self._flush()
 
 
