@@ -21,6 +21,14 @@ def model(tmp_path):
 
 
 @pytest.fixture
+def machine(tmp_path, monkeypatch):
+    from tests.rig.machine import Machine
+
+    monkeypatch.setattr("kvresume.connectors.host.limits.ROOT", tmp_path / "root")
+    return Machine(tmp_path / "root")
+
+
+@pytest.fixture
 def redis(tmp_path, start):
     from tests.rig.servers import Redis
 

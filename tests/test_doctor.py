@@ -8,13 +8,17 @@ import pytest
 from typer.testing import CliRunner
 
 from e2e import release
+from kvresume.bridge.layout import Group, Kind, Layout
 from kvresume.cli import app
 from kvresume.releases import LMCACHE
+from kvresume.settings import Settings
 from kvresume.tools.doctor import memory, probe, setup, versions
-from kvresume.tools.doctor.facts import Facts, Step
+from kvresume.tools.doctor.facts import Facts, ModelLayout, Step
 from tests.rig import servers
 from tests.rig.config import write_model
 from tests.rig.engine import tokens
+from tests.rig.folders import Disk
+from tests.rig.machine import GIB
 from tests.rig.upkeep import RESTORED
 
 
@@ -127,7 +131,7 @@ def test_folder_without_direct_io(quick, store, monkeypatch):
 def test_server(quick, tmp_path):
     with servers.Redis(tmp_path / "server", password="right") as server:
         url = f"redis://:right@127.0.0.1:{server.port}"
-        assert problems(run({"store": url}), "store") == []
+        assert problems(run({"store": url, "store_size": "1G"}), "store") == []
         assert server.client.keys("{*") == []
         assert "password" in problems(run({"store": url.replace("right", "hunter2")}), "store")[0]
         assert (
@@ -143,18 +147,68 @@ def test_server(quick, tmp_path):
 
 
 @pytest.mark.parametrize(("limit_gib", "level"), [(3, "error"), (6, "warning"), (16, "ok")])
-def test_host_memory_against_a_containers_limit(quick, tmp_path, limit_gib, level):
-    for name, text in {
-        "proc/meminfo": "MemTotal: 99000000 kB\nMemAvailable: 90000000 kB",
-        "proc/self/cgroup": "0::/pod/engine",
-        "sys/fs/cgroup/pod/engine/memory.max": "max",
-        "sys/fs/cgroup/pod/memory.max": str(limit_gib * 2**30),
-        "sys/fs/cgroup/pod/memory.stat": f"anon {3 * 2**30}\nfile {9 * 2**30}",
-    }.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    (finding,) = memory.check_host_memory(setup.read_setup(None, []), tmp_path)
+def test_host_memory_against_a_containers_limit(quick, machine, limit_gib, level):
+    machine.cgroup(limit_gib * GIB, 3 * GIB)
+    (finding,) = memory.check_memory(
+        dataclasses.replace(setup.read_setup(None, []), settings=Settings(host_memory="4GiB"))
+    )
     assert finding.level == level
+
+
+@pytest.fixture
+def llama(monkeypatch):
+    """An 8B model on an H100: 128 KiB a token, and a pool of 50 GiB."""
+    model = ModelLayout(Layout((Group(Kind.FULL, 16),), ((2**21,),)), 1, 131072, 1, 25600)
+    facts = Facts(Step.DONE, device="cuda", layout=model)
+    monkeypatch.setattr(setup, "ask_vllm", lambda question: facts)
+
+
+@pytest.mark.parametrize(
+    ("size", "text"),
+    [
+        ("8GiB", "0.6 conversations of 100,000 tokens. That is too small to help much: one"),
+        ("32GiB", "2.6 conversations of 100,000 tokens. That is too small to help much: vLLM's"),
+        ("auto", "The store's 800.0 GiB has room for 65 conversations"),
+    ],
+)
+def test_store_that_is_too_small_to_help(llama, store, monkeypatch, size, text):
+    Disk(monkeypatch, store, 4000 * GIB)
+    findings = run({"store": str(store), "store_size": size})
+    assert text in " ".join(one["text"] for one in findings)
+    assert len(problems(findings, "store")) == (size != "auto")
+
+
+def test_auto_goes_by_the_size_that_the_store_has_recorded(llama, start, shared):
+    engine = start(shared | {"store_size": "1GiB"})
+    engine.turn(tokens(70))
+    (problem,) = problems(run(shared), "store")
+    assert "The store's 1.0 GiB has room for 0 conversations" in problem
+
+
+def test_auto_goes_by_the_servers_maxmemory(llama, redis):
+    redis.client.config_set("maxmemory", 20 * GIB)
+    (problem,) = problems(run({"store": redis.url}), "store")
+    assert "The store's 15.0 GiB has room for 1.2 conversations" in problem
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "text", "levels"),
+    [
+        (900, "at most 128.0 GiB. This", "ok ok"),
+        (90, "at most 20.0 GiB, limited by the free memory of this host", "ok warning"),
+        (0, "checkpoints will be off", "error"),
+    ],
+)
+def test_what_auto_host_memory_comes_to(llama, machine, free_gib, text, levels):
+    machine.host(1000 * GIB, free_gib * GIB)
+    found = [one for one in run({"store": "memory"}) if one["check"] == "memory"]
+    assert text in " ".join(f"{one['text']} {one['fix'] or ''}".strip() for one in found)
+    assert [one["level"] for one in found] == levels.split()
+
+
+def test_pool_is_estimated_from_the_flags(model):
+    findings = run({"store": "memory"}, str(model), "--kv-cache-memory-bytes", str(2**26))
+    assert "host_memory is auto, and would come to at most 256.0 MiB." in str(findings)
 
 
 @pytest.mark.parametrize(

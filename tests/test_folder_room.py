@@ -13,7 +13,7 @@ from kvresume.bridge.accounting import SaveOutcome
 from kvresume.connectors.directory.sqlite import capacity
 from kvresume.connectors.disk import quota_left_bytes
 from kvresume.connectors.vllm.startup import prepare_folder
-from kvresume.settings import Settings, parse_settings
+from kvresume.settings import parse_settings
 from tests.rig.engine import tokens
 from tests.rig.faults import raises, set_aside
 from tests.rig.folders import MIB, PAGE_BYTES, Disk, FileUser, page_files, talk
@@ -26,10 +26,9 @@ def stored_mib(store):
     return len(page_files(store)) * PAGE_BYTES / MIB
 
 
-@pytest.mark.parametrize("settings", [{}, {"store_size": "1GiB"}], ids=["default", "too large"])
-def test_it_evicts_to_fit_a_small_disk_and_leaves_it_room(store, monkeypatch, log, settings):
+def test_it_evicts_to_fit_a_small_disk_and_leaves_it_room(store, monkeypatch, log):
     disk = Disk(monkeypatch, store, 8 * MIB)
-    with closing(FileUser(store, **settings)) as user:
+    with closing(FileUser(store, store_size="1GiB")) as user:
         for seed in range(40):
             user.fill([seed])
             assert disk.free_bytes > 0.4 * MIB
@@ -39,9 +38,25 @@ def test_it_evicts_to_fit_a_small_disk_and_leaves_it_room(store, monkeypatch, lo
     assert len(log.warnings()) == len(log.warnings("disk is short of space")) == 1
 
 
-def test_idle_engine_gives_way_to_others_and_takes_the_room_back(store, monkeypatch):
-    disk = Disk(monkeypatch, store, 8 * MIB)
+def test_auto_takes_half_of_a_small_disk_and_follows_it_without_shrinking(store, monkeypatch, log):
+    disk = Disk(monkeypatch, store, 16 * MIB)
     with closing(FileUser(store)) as user:
+        user.fill(range(40))
+        assert 7 < stored_mib(store) < user.directory.capacity_bytes / MIB <= 8
+        before_mib, disk.others_bytes = stored_mib(store), 6 * MIB
+        user.keep_up()
+        user.fill(range(40, 60))
+        assert (stored_mib(store), user.has(59)) == (before_mib, True)
+        disk.others_bytes = -8 * MIB
+        user.fill(range(60, 80))
+        assert 10.5 < stored_mib(store) < 12
+    assert log.warnings() == []
+
+
+@pytest.mark.parametrize("size", ["auto", "1GiB"])
+def test_idle_engine_gives_way_to_others_and_takes_the_room_back(store, monkeypatch, size):
+    disk = Disk(monkeypatch, store, (16 if size == "auto" else 8) * MIB)
+    with closing(FileUser(store, store_size=size)) as user:
         user.fill(range(20))
         disk.fill()
         user.keep_up()
@@ -57,7 +72,7 @@ def test_idle_engine_gives_way_to_others_and_takes_the_room_back(store, monkeypa
 
 def test_it_evicts_to_fit_the_disks_inodes(store, monkeypatch, log):
     disk = Disk(monkeypatch, store, 1024 * MIB, num_inodes=100)
-    with closing(FileUser(store)) as user:
+    with closing(FileUser(store, store_size="1GiB")) as user:
         for seed in range(40):
             user.fill([seed])
             assert disk.free_inodes > 4
@@ -92,7 +107,7 @@ def test_disk_that_others_fill_during_a_trial_is_not_taken_for_a_quota(store, mo
 
 def test_engine_names_the_cause_of_a_failed_write_and_its_true_capacity(start, store, monkeypatch):
     Disk(monkeypatch, store, 100 * MIB)
-    engine = start(blocks=200, max_model_len=2048)
+    engine = start({"store_size": "1GiB"}, blocks=200, max_model_len=2048)
     assert 85 * MIB < engine.status["store"]["capacity_bytes"] < 95 * MIB
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     engine.step()
@@ -173,11 +188,7 @@ def test_disk_too_full_for_the_folder_does_not_stop_start_up(store, monkeypatch)
 @pytest.fixture
 def small_default(monkeypatch):
     """2 MiB."""
-    monkeypatch.setattr(Settings.model_fields["store_size"], "default", 2 * MIB)
-    Settings.model_rebuild(force=True)
-    yield
-    monkeypatch.undo()
-    Settings.model_rebuild(force=True)
+    monkeypatch.setattr(capacity, "DEFAULT_STORE_BYTES", 2 * MIB)
 
 
 def test_default_follows_the_size_that_another_engine_was_given(store, small_default, log):

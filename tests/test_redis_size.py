@@ -111,6 +111,16 @@ def test_default_fits_the_servers_maxmemory(server, log, others_mib):
         assert pages_in_force(tree) == DEFAULT_PAGES
 
 
+def test_default_grows_into_a_large_maxmemory_and_keeps_that_when_it_is_lifted(server, log):
+    server.client.config_set("maxmemory", 200 * MIB)
+    with open_tree(server.url, None) as tree:
+        assert 70 < pages_in_force(tree) <= 75
+        assert fill(tree, 60) == 60
+        server.client.config_set("maxmemory", 0)
+        assert pages_in_force(tree) == fill(tree, 20) == 60
+    assert log.warnings() == []
+
+
 @pytest.mark.parametrize("spare_mib", [-1, 6])
 def test_default_evicts_only_from_a_server_that_is_full(server, spare_mib):
     with open_tree(server.url, None) as tree:

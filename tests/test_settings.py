@@ -16,6 +16,15 @@ def test_sizes(text, size_bytes):
     assert parse_settings({"host_memory": text}).host_memory == size_bytes
 
 
+@pytest.mark.parametrize(
+    "text", ["auto", "Auto", " AUTO ", "'auto'", "\u201cauto\u201d", "automatic"]
+)
+def test_auto_as_it_is_typed_is_the_default(text):
+    settings = parse_settings({"host_memory": text, "store_size": text})
+    assert settings == parse_settings({})
+    assert (settings.given_host_bytes, settings.given_store_bytes) == (None, None)
+
+
 def test_store_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert parse_settings({}).folder == tmp_path / "kvresume"

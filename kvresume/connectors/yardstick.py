@@ -18,14 +18,17 @@ class Yardstick:
     """What the pool's blocks would take. It is 0 if the pool's size is unknown."""
 
     @classmethod
-    def of(cls, layout: Layout, max_tokens: int, pool_blocks: int, *, is_lasting: bool) -> "Yardstick":
+    def of(
+        cls, layout: Layout, max_tokens: int, pool_blocks: int, *, is_lasting: bool
+    ) -> "Yardstick":
         """With a lasting store, pages that are equal on several ranks count once."""
         sizes = Sizes(layout, layout.page_bytes) if is_lasting else Sizes.in_memory(layout)
         writers = layout.writers if is_lasting else None
         num_tokens = min(max_tokens, CONVERSATION_TOKENS)
         blocks = [group.live_blocks(num_tokens) for group in layout.groups]
-        pool_bytes = pool_blocks * max(sizes.block_bytes(writers))
-        return cls(num_tokens, sizes.total_bytes(blocks, writers), pool_bytes)
+        block_bytes = max(sizes.block_bytes(writers))
+        size_bytes = max(sizes.total_bytes(blocks, writers), block_bytes)  # at a chunk's end
+        return cls(num_tokens, size_bytes, pool_blocks * block_bytes)
 
     def holds(self, room_bytes: int) -> str:
         count = max(room_bytes, 0) * 10 // self.conversation_bytes / 10

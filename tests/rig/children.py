@@ -62,7 +62,7 @@ def resumes(engine, seed):
 
 
 def engine_on(disk, model):
-    return Engine(model, DEFAULTS | {"store": str(disk / "store")}, blocks=64)
+    return Engine(model, DEFAULTS | {"store": str(disk / "store"), "store_size": "1G"}, blocks=64)
 
 
 def fill(disk, spare_bytes=0):

@@ -3,20 +3,20 @@
 import queue
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from kvresume.bridge.messages import DirectoryEvent, Evicted
 from kvresume.connectors.directory.service import DirectoryService
 from kvresume.connectors.directory.store import open_store
+from kvresume.connectors.log import logger
 from kvresume.connectors.thread import JobThread
 from kvresume.connectors.vllm.events import Announcer
 from kvresume.connectors.vllm.namespace import Namespace
 from kvresume.connectors.vllm.startup import EngineInfo
 from kvresume.connectors.vllm.wire import RankState
-from kvresume.settings import Settings, size_text
-from kvresume.connectors.log import logger
 from kvresume.connectors.yardstick import Yardstick
-from functools import partial
+from kvresume.settings import Settings, size_text
 
 
 class Storage:
@@ -50,7 +50,7 @@ class Storage:
         self._host_bytes = settings.given_host_bytes or sum(
             rank.budget.total_bytes for rank in engine.ranks
         )
-        self._host_room_bytes = len(engine.ranks) * rank_bytes
+        self._host_room_bytes = len(engine.ranks) * rank_bytes * (settings.host_mode == "cache")
         self._limited_by = next(filter(None, (rank.limited_by for rank in engine.ranks)), None)
         self._log_sizes()
         formats = [rank.page_format for rank in engine.ranks]
@@ -115,10 +115,9 @@ class Storage:
         how = "as set" if self._settings.given_host_bytes else "auto"
         if self._limited_by:
             how += f", limited by the free memory of {self._limited_by}"
-        logger.info(
-            "host_memory comes to %s (%s): room for %s",
-            *(size_text(self._host_bytes), how, holds(self._host_room_bytes)),
-        )
+        use = f"room for {holds(self._host_room_bytes)}"
+        use = use if self._settings.host_mode == "cache" else "it only stages copies"
+        logger.info("host_memory comes to %s (%s): %s", size_text(self._host_bytes), how, use)
         if self.is_lasting:
             how = "auto" if self._is_store_auto else "as set"
             text = "the store's size comes to %s (%s): room for %s"

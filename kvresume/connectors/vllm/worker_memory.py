@@ -1,4 +1,4 @@
-"""Sets up a worker's host memory: sized, pinned, proven by the self-check, and open to its peers."""
+"""Sets up a worker's host memory: sized, pinned, self-checked, and open to its peers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,17 +9,17 @@ from kvresume.bridge.keys import digest
 from kvresume.connectors.host.agreement import Agreement
 from kvresume.connectors.host.buffer import HostBuffer
 from kvresume.connectors.host.claim import claim
-from kvresume.connectors.host.share import Needs, plan_share
-from kvresume.connectors.vllm.groups import UnsupportedError
-from kvresume.settings import Settings, bad_setting
 from kvresume.connectors.host.memory import HostMemory
 from kvresume.connectors.host.peers import Lender, Peer
+from kvresume.connectors.host.share import Needs, plan_share
 from kvresume.connectors.log import logger
 from kvresume.connectors.pages.cache import GroupCache, device_of
 from kvresume.connectors.pages.check import choose_lane
 from kvresume.connectors.transfers.budget import HostBudget
 from kvresume.connectors.vllm import compat
+from kvresume.connectors.vllm.groups import UnsupportedError
 from kvresume.connectors.vllm.protocols import Config
+from kvresume.settings import Settings, bad_setting
 
 
 class WorkerMemory:

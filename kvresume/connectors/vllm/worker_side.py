@@ -50,6 +50,8 @@ class WorkerSide:
     ) -> None:
         """Raises ``UnsupportedError`` if this rank's pages can't be copied."""
         parallel, num_blocks = vllm_config.parallel_config, kv_cache_config.num_blocks
+        if parallel.nnodes_within_dp > 1:  # the scheduler would say so only after we took memory
+            raise UnsupportedError("ranks on several hosts are not supported")
         self._rank: int = parallel.rank
         self._settings = settings
         self._backend = backend_of(settings)

@@ -23,6 +23,5 @@ def examine(model: str | None, user_words: Sequence[str]) -> Iterator[Finding]:
     yield from engine.check_engine(setup)
     yield from engine.check_admission(setup)
     yield from engine.check_layout(setup)
-    yield from memory.check_host_memory(setup)
-    yield from memory.check_model_memory(setup)
+    yield from memory.check_memory(setup)
     yield from store.check_store(setup)

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from kvresume.bridge.layout import Layout
+from kvresume.connectors.yardstick import Yardstick
 from kvresume.tools.launch import LOOPBACK, NO_REPORTING, START_SECONDS
 
 PROBE = "kvresume.tools.doctor.probe"
@@ -29,6 +30,14 @@ class ModelLayout:
     local_engines: int
     """Data-parallel ranks on this host."""
     max_tokens: int
+    stage_ranks: int = 1
+    pool_blocks: int = 0
+    """An estimate, or 0 if there is none."""
+    later_bytes: int = 0
+    """The host memory that each rank will need for weights or a pool."""
+
+    def yardstick(self, *, is_lasting: bool) -> Yardstick:
+        return Yardstick.of(self.layout, self.max_tokens, self.pool_blocks, is_lasting=is_lasting)
 
 
 class Step(IntEnum):

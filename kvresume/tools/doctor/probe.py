@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import msgspec
 from pydantic import ValidationError
 
-from kvresume.tools.doctor.facts import Facts, ModelLayout, Question, Step
+from kvresume.tools.doctor.facts import Facts, Question, Step
 
 MAX_ERROR_CHARACTERS = 600
 
@@ -69,8 +69,7 @@ def _steps(question: Question, facts: Facts) -> Iterator[Step]:
     from kvresume.tools.doctor.weightless import layout_of
 
     try:
-        engines = config.parallel_config.data_parallel_size_local
-        facts.layout = ModelLayout(layout_of(config), engines, config.model_config.max_model_len)
+        facts.layout = layout_of(config)
     except groups.UnsupportedError as error:
         facts.off_reason = str(error)
 

@@ -1,16 +1,19 @@
 """Checks that the store can be used and has room. It creates no store."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
 from kvresume.connectors.directory.redis.link import RedisLink
+from kvresume.connectors.directory.sqlite.capacity import auto_bytes, fitted_bytes
 from kvresume.connectors.directory.sqlite.schema import require_sqlite
 from kvresume.connectors.directory.tree import DirectoryError
 from kvresume.connectors.disk import free_space, require_direct_io, usable_bytes
+from kvresume.connectors.yardstick import Yardstick
 from kvresume.releases import lmcache_problem
-from kvresume.settings import Settings, SettingsError, size_text
+from kvresume.settings import DEFAULT_STORE_BYTES, Settings, SettingsError, size_text
 from kvresume.settings.address import PASSWORD_VARIABLE, RedisAddress
 from kvresume.tools.doctor.facts import Step
 from kvresume.tools.doctor.setup import Finding, Level, Setup
@@ -33,11 +36,12 @@ def check_store(setup: Setup) -> Iterator[Finding]:
         yield Finding(CHECK, Level.OK, "Checkpoints stay in host memory, and end with the engine.")
     elif setup.facts.step > Step.LMCACHE and not lmcache_problem():  # else it could crash us
         prepare_for_lmcache()
+        yardstick = model.yardstick(is_lasting=True) if (model := setup.facts.layout) else None
         try:
             if settings.address:
-                yield from _check_server(settings, settings.address)
+                yield from _check_server(settings, settings.address, yardstick)
             elif settings.folder:
-                yield from _check_folder(settings, settings.folder)
+                yield from _check_folder(settings, settings.folder, yardstick)
         except (OSError, SettingsError) as error:
             fix = "Move it away, or set store to another folder."
             if settings.address:
@@ -45,7 +49,9 @@ def check_store(setup: Setup) -> Iterator[Finding]:
             yield Finding(CHECK, Level.ERROR, f"The store can't be used: {error}", fix)
 
 
-def _check_folder(settings: Settings, folder: Path) -> Iterator[Finding]:
+def _check_folder(
+    settings: Settings, folder: Path, yardstick: Yardstick | None
+) -> Iterator[Finding]:
     from kvresume.connectors.directory.sqlite.folder import FILE_NAME
     from kvresume.tools.upkeep import open_upkeep
 
@@ -59,24 +65,45 @@ def _check_folder(settings: Settings, folder: Path) -> Iterator[Finding]:
             require_direct_io(nearest)
     except SettingsError as error:
         yield Finding(CHECK, Level.ERROR, f"{error}.", "Turn direct_io off, or use another disk.")
-    used_bytes = 0
+    used_bytes, recorded_bytes = 0, None
     if (folder / FILE_NAME).exists():
         with open_upkeep(settings) as upkeep:
-            used_bytes = upkeep.tree.used_bytes
+            used_bytes, recorded_bytes = upkeep.tree.used_bytes, upkeep.tree.recorded_bytes()
     if (system := _file_system(nearest.resolve())).startswith(_NETWORK_SYSTEMS):
         text = f"{folder} is on {system}, where SQLite's locks may not hold."
         yield Finding(CHECK, Level.WARNING, text, "Use a local disk, or Redis to share a store.")
-    if (space := free_space(nearest)) is None:
-        yield Finding(CHECK, Level.OK, f"{folder} is on a disk that doesn't tell its size.")
-        return
-    room_bytes = usable_bytes(space.size_bytes + used_bytes)
-    text = f"{folder} has room for {size_text(room_bytes)}"
-    text += f", and store_size is {size_text(settings.store_size)}."
-    if room_bytes < settings.store_size:
+    space = free_space(nearest)
+    max_bytes = space.size_bytes + used_bytes if space else math.inf
+    if size_bytes := settings.given_store_bytes or 0:
+        sized = f"store_size is {size_text(size_bytes)}"
+    else:
+        wanted_bytes = auto_bytes(yardstick.pool_bytes if yardstick else 0)
+        size_bytes = max(recorded_bytes or fitted_bytes(wanted_bytes, max_bytes), used_bytes)
+        sized = f"store_size is auto, which comes to about {size_text(size_bytes)}"
+    if space is None:
+        text = f"{folder} is on a disk that doesn't tell its size, and {sized}."
+        yield Finding(CHECK, Level.OK, text)
+    elif (room_bytes := usable_bytes(int(max_bytes))) < size_bytes:
+        text = f"{folder} has room for {size_text(room_bytes)}, and {sized}."
         text += " The store will evict to fit the disk."
         yield Finding(CHECK, Level.WARNING, text, "Lower store_size, or make room on the disk.")
+        size_bytes = room_bytes
     else:
-        yield Finding(CHECK, Level.OK, text)
+        yield Finding(
+            CHECK, Level.OK, f"{folder} has room for {size_text(room_bytes)}, and {sized}."
+        )
+    if yardstick:
+        yield _check_size(size_bytes, yardstick)
+
+
+def _check_size(size_bytes: int, yardstick: Yardstick) -> Finding:
+    text = f"The store's {size_text(size_bytes)} has room for {yardstick.holds(size_bytes)}."
+    if cause := yardstick.shortfall(size_bytes):
+        text += f" That is too small to help much: {cause}."
+        return Finding(
+            CHECK, Level.WARNING, text, "Give the store more room, and raise store_size."
+        )
+    return Finding(CHECK, Level.OK, text)
 
 
 def _file_system(path: Path) -> str:
@@ -85,11 +112,13 @@ def _file_system(path: Path) -> str:
     return next((systems[one] for one in (path, *path.parents) if one in systems), "")
 
 
-def _check_server(settings: Settings, address: RedisAddress) -> Iterator[Finding]:
+def _check_server(
+    settings: Settings, address: RedisAddress, yardstick: Yardstick | None
+) -> Iterator[Finding]:
     from kvresume.tools.upkeep import open_upkeep
 
     with closing(RedisLink(address)) as link:
-        info = link.run(lambda client: client.info())
+        info, memory = link.run(lambda client: client.info()), link.memory()
     version, limit_bytes = str(info["redis_version"]), info.get("maxmemory", 0)
     if int(version.split(".")[0]) < 7:
         text = f"{address} is Redis {version}."
@@ -108,4 +137,17 @@ def _check_server(settings: Settings, address: RedisAddress) -> Iterator[Finding
         yield Finding(CHECK, Level.WARNING, text, "Lower store_size to 3/4 of it, or raise it.")
     with open_upkeep(settings) as upkeep:
         upkeep.probe()
+        size_bytes = settings.given_store_bytes or upkeep.tree.recorded_bytes()
+        used_bytes = upkeep.tree.used_bytes
     yield Finding(CHECK, Level.OK, f"{address} answers, and a page can be written.")
+    if not size_bytes:
+        size_bytes = DEFAULT_STORE_BYTES
+        if settings.pages is None and memory and memory.limit_bytes:
+            size_bytes = (memory.limit_bytes - memory.used_bytes + used_bytes) * 3 // 4
+        elif settings.pages is None and 0 < info.get("total_system_memory", 0) < 2 * size_bytes:
+            text = f"The server has no maxmemory, so the store may take {size_text(size_bytes)}"
+            text += f" of its {size_text(info['total_system_memory'])} of RAM."
+            yield Finding(CHECK, Level.WARNING, text, "Set its maxmemory, or set store_size.")
+        size_bytes = max(size_bytes, used_bytes)
+    if yardstick:
+        yield _check_size(size_bytes, yardstick)

@@ -14,21 +14,22 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends import utils as backend_utils
 from vllm.v1.worker.gpu import attn_utils
 
-from kvresume.bridge.layout import Layout
 from kvresume.connectors.transfers.budget import HostBudget
 from kvresume.connectors.vllm import groups, startup
 from kvresume.connectors.vllm.compat import HAS_LAYER_CONFIGS
 from kvresume.connectors.vllm.wire import RankReady
+from kvresume.tools.doctor.facts import ModelLayout
 from kvresume.tools.simulator.config import cache_configs
 
 _POOL_BLOCKS = 1024
+_USUAL_UTILIZATION = 0.92
 
 
-def layout_of(config: Any) -> Layout:
+def layout_of(config: Any) -> ModelLayout:
     """Raises ``UnsupportedError`` where the connector would turn checkpoints off."""
     if config.parallel_config.nnodes_within_dp > 1:
         raise groups.UnsupportedError("ranks on several hosts are not supported")
-    layers = _cache_layers(config)
+    layers, weight_bytes = _build(config)
     if not layers:
         raise groups.UnsupportedError("the model has no KV cache")
     order = config.cache_config.kv_cache_layout
@@ -36,13 +37,39 @@ def layout_of(config: Any) -> Layout:
     for cache in (own, *by_rank):
         groups.require_supported(config, cache)
     ranks = [_handshake(rank, cache) for rank, cache in enumerate(by_rank)]
-    return startup.settle_layout(config, own, ranks, has_manager=True)
+    layout = startup.settle_layout(config, own, ranks, has_manager=True)
+    parallel = config.parallel_config
+    weight_bytes //= parallel.pipeline_parallel_size
+    block_bytes = max(map(max, layout.page_bytes))
+    pool_blocks = config.cache_config.num_gpu_blocks_override or (
+        _pool_bytes(config.cache_config, weight_bytes) // block_bytes
+    )
+    later_bytes = weight_bytes if config.model_config.enable_sleep_mode else 0
+    if current_platform.is_cpu():
+        later_bytes = weight_bytes + pool_blocks * block_bytes
+    return ModelLayout(
+        layout,
+        parallel.data_parallel_size_local,
+        config.model_config.max_model_len,
+        parallel.tensor_parallel_size,
+        pool_blocks,
+        later_bytes,
+    )
 
 
-def _cache_layers(config: Any) -> dict[str, Any]:
+def _pool_bytes(cache_config: Any, weight_bytes: int) -> int:
+    """For one rank. It leaves out activations, which only a run of the model can measure."""
+    if cache_config.kv_cache_memory_bytes or not current_platform.is_cuda_alike():
+        return cache_config.kv_cache_memory_bytes or 0
+    utilization = cache_config.gpu_memory_utilization or _USUAL_UTILIZATION
+    return max(int(current_platform.get_device_total_memory() * utilization) - weight_bytes, 0)
+
+
+def _build(config: Any) -> tuple[dict[str, Any], int]:
+    """The layers that have a cache, and the bytes of one tensor-parallel rank's weights."""
     with _as_first_rank(config.parallel_config), set_current_vllm_config(config):
         with torch.device("meta"), set_default_torch_dtype(config.model_config.dtype):
-            initialize_model(vllm_config=config)
+            model = initialize_model(vllm_config=config)
         current_platform.update_block_size_for_backend(config)
         if HAS_LAYER_CONFIGS:
             layers: dict[str, Any] = attn_utils.get_kv_cache_layer_configs(config)
@@ -52,7 +79,7 @@ def _cache_layers(config: Any) -> dict[str, Any]:
         backends = dict.fromkeys(modules[name].get_attn_backend() for name in layers)
         orders = [order.name for order in backend_utils.get_supported_kv_cache_layouts(backends)]
         backend_utils.resolve_kv_cache_layout(config, [orders], layers.values())
-    return layers
+    return layers, sum(parameter.nbytes for parameter in model.parameters())
 
 
 @contextmanager

@@ -16,8 +16,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from kvresume.settings import size_text
 from kvresume.connectors.host.limits import memory_limits
+from kvresume.settings import size_text
 from kvresume.tools.traces import Request, Trace, TraceError
 
 MAX_FILE_BYTES = 2**29

@@ -14,7 +14,8 @@ end
 local function given_bytes() return request.capacity_bytes or recorded("capacity") end
 
 local function capacity_bytes()
-  return given_bytes() or math.min(recorded("found_bytes") or request.default_bytes, last_fit().bytes)
+  local fit_bytes = last_fit().bytes
+  return given_bytes() or (fit_bytes < INFINITY and fit_bytes) or recorded("found_bytes") or request.default_bytes
 end
 
 -- At an engine's first change. What a store without a size holds is recorded too, so that all
@@ -34,7 +35,11 @@ end
 -- Fits a store that was given no size into the server that has its pages. Only a full server
 -- shrinks it. Evicted pages take memory until they are deleted, so a fit that cuts stands until then.
 local function fit(memory)
-  if memory.limit_bytes == 0 then return redis.call("HDEL", RECORDS, "fit") end
+  if memory.limit_bytes == 0 then
+    local was_fitted = redis.call("HDEL", RECORDS, "fit") == 1
+    if was_fitted and used_bytes() > capacity_bytes() then record("found_bytes", used_bytes()) end
+    return
+  end
   local old = last_fit()
   if old.limit_bytes ~= memory.limit_bytes then old = {bytes = 0, until_ = 0} end
   if server_time() < old.until_ and (old.cuts or not is_full(memory)) then return end

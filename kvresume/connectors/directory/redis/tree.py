@@ -222,6 +222,11 @@ class RedisTree:
     def probe(self) -> None:
         self._keep_up(may_reap=False)
 
+    def recorded_bytes(self) -> int | None:
+        """The ``store_size`` that an engine was last given."""
+        record = self.link.read("capacity")
+        return int(record) if record and record.isdigit() else None
+
     def forget_dead_engines(self) -> None:
         """After an outage every engine looks dead until its next probe, so this waits for that."""
         if self._call(bool, "has_silent_engine"):
@@ -264,7 +269,8 @@ class RedisTree:
 
     def _keep_up(self, *, may_reap: bool) -> None:
         reply = self._finish("keep_up", BACKLOG_SECONDS, may_reap=may_reap, memory=self._memory())
-        if reply.result and not self._has_told_of_fit:
+        is_short = reply.result and reply.capacity_bytes < DEFAULT_STORE_BYTES
+        if is_short and not self._has_told_of_fit:
             self._has_told_of_fit = True
             logger.warning(
                 "the store keeps to %s, to fit the server's maxmemory on %s",

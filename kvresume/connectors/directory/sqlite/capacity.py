@@ -42,7 +42,7 @@ def auto_bytes(pool_bytes: int) -> int:
 
 
 def fitted_bytes(wanted_bytes: int, max_bytes: float) -> int:
-    """``auto`` leaves free as much of the disk as it takes, so that several stores can't fill it."""
+    """``auto`` leaves free as much as it takes, so that several stores can't fill a disk."""
     return int(min(wanted_bytes, max_bytes / 2))
 
 

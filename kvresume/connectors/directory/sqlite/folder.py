@@ -10,7 +10,12 @@ from typing import TypeVar
 
 from kvresume.bridge.messages import Claim
 from kvresume.connectors.directory.sqlite import chores
-from kvresume.connectors.directory.sqlite.capacity import SizeLimit, journal_bytes, room_bytes
+from kvresume.connectors.directory.sqlite.capacity import (
+    SizeLimit,
+    journal_bytes,
+    recorded_size_bytes,
+    room_bytes,
+)
 from kvresume.connectors.directory.sqlite.file import DirectoryFile, Watch
 from kvresume.connectors.directory.sqlite.maintenance import Maintenance
 from kvresume.connectors.directory.sqlite.owners import Owner
@@ -68,6 +73,11 @@ class FolderTree(SqliteTree):
         )
         self._is_open = False
         self._with_room(self._measure)
+
+    def recorded_bytes(self) -> int | None:
+        """The ``store_size`` that an engine was last given."""
+        query = "SELECT 1 FROM sqlite_master WHERE name = 'given_size'"  # an engine adds the table
+        return recorded_size_bytes(self._db) if self._db.execute(query).fetchone() else None
 
     def recover(self) -> int:
         """Remove all that crashes left, however long that takes. Returns how many objects."""
