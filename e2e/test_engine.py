@@ -180,11 +180,16 @@ class TestShortOfMemory:
 
 @pytest.mark.skipif(len(CORES) < 2, reason="there is only one core")
 def test_copies_run_beside_the_core_that_vllm_computes_on(model, tmp_path):
-    settings = {"store": str(tmp_path / "store"), "host_memory": "20MiB"}
+    settings = {"store": str(tmp_path / "store")}
     bound = {"VLLM_CPU_OMP_THREADS_BIND": str(min(CORES))}
     # Not e2e.entry: OpenMP reads its binding when it loads, so a forked worker has none.
     with serve(model, tmp_path / "log", settings, entry=API_SERVER, **bound) as server:
         server.complete(tokens(300, seed=0))
+        host = server.status()["host_memory"]
+        assert (host["auto"], 0 < host["used_bytes"] < host["capacity_bytes"] < 2**27) == (
+            True,
+            True,
+        )
         children = psutil.Process(server.process.pid).children(recursive=True)
         (worker,) = (child for child in children if "Worker" in child.name())
         assert os.sched_getaffinity(worker.pid) == {min(CORES)}

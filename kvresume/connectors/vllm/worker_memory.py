@@ -79,8 +79,10 @@ class WorkerMemory:
 
     def close(self) -> None:
         """No copy may be under way."""
-        for listener in filter(None, (self._lender, self._agreement)):
-            listener.close()
+        if self._lender:
+            self._lender.close()
+        if self._agreement:
+            self._agreement.close()
         for buffer in (self.host.buffer, *(peer.buffer for peer in self.peers.values())):
             buffer.close()
 

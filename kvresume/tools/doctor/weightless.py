@@ -33,6 +33,7 @@ def layout_of(config: Any) -> ModelLayout:
     if not layers:
         raise groups.UnsupportedError("the model has no KV cache")
     order = config.cache_config.kv_cache_layout
+    given_blocks = config.cache_config.num_gpu_blocks_override  # the next call replaces it
     own, by_rank = cache_configs(config, lambda _: layers, _POOL_BLOCKS, order)
     for cache in (own, *by_rank):
         groups.require_supported(config, cache)
@@ -41,9 +42,7 @@ def layout_of(config: Any) -> ModelLayout:
     parallel = config.parallel_config
     weight_bytes //= parallel.pipeline_parallel_size
     block_bytes = max(map(max, layout.page_bytes))
-    pool_blocks = config.cache_config.num_gpu_blocks_override or (
-        _pool_bytes(config.cache_config, weight_bytes) // block_bytes
-    )
+    pool_blocks = given_blocks or _pool_bytes(config.cache_config, weight_bytes) // block_bytes
     later_bytes = weight_bytes if config.model_config.enable_sleep_mode else 0
     if current_platform.is_cpu():
         later_bytes = weight_bytes + pool_blocks * block_bytes
