@@ -69,6 +69,9 @@ def simulate(
         int, typer.Option(min=0, max=10**9, help="To measure. With 0, each conversation runs once.")
     ] = Plan.turns,
     seed: int = 0,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Simulate every token. It is far slower.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Estimate what host memory buys, under kvresume and under LRU. It needs no GPU or model."""
@@ -98,6 +101,7 @@ def simulate(
             copy_bytes_per_second=copy_bytes,
             turns=turns,
             seed=seed,
+            exact=exact,
         )
         if plan.host_tokens < (least := MIN_HOST_BLOCKS * plan.block_tokens):
             raise typer.BadParameter(f"host memory holds {plan.host_tokens} tokens, under {least}")

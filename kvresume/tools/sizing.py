@@ -27,6 +27,8 @@ class Plan:
     turns: int = 1500
     """The turns to measure under steady load. With 0, each conversation runs once, to its end."""
     seed: int = 0
+    exact: bool = False
+    """Give every token an id of its own, which is several times slower."""
 
     @property
     def warm_up_turns(self) -> int:

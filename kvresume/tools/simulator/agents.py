@@ -3,11 +3,12 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from kvresume.tools.simulator.engine import SimulatedEngine
+from kvresume.tools.simulator.model import StridingModel
 from kvresume.tools.simulator.world import EMPTY_STEP_SECONDS
 from kvresume.tools.traces import Trace, TraceError
 from kvresume.tools.traces.prompts import Prompts, Turn
@@ -38,41 +39,22 @@ class Served:
     ended_at: float = math.inf
 
 
-class _StridingModel:
-    def __init__(self, limit: Callable[[], int]) -> None:
-        self._limit = limit
-        self.stride = 1
-        self.prefill_tokens = 0
-        self._decoding: dict[Any, int] = {}
-        """By request: how many tokens it had computed. vLLM computes a stride in the next step."""
-
-    def step(self, step: Any, requests: dict[str, Any]) -> list[list[int]]:
-        running = {requests[name]: count for name, count in step.num_scheduled_tokens.items()}
-        self.prefill_tokens = sum(
-            count
-            for request, count in running.items()
-            if self._decoding.get(request) != request.num_computed_tokens - count
-        )
-        # The last step yields one token, so that all before it have KV.
-        left = (request.max_tokens - request.num_output_tokens - 1 for request in running)
-        self.stride = 1 if self.prefill_tokens else max(min([self._limit(), *left]), 1)
-        self._decoding = {r: n for r, n in self._decoding.items() if not r.is_finished()}
-        sampling = [request.num_computed_tokens >= request.num_tokens for request in running]
-        for request in itertools.compress(running, sampling):
-            self._decoding[request] = request.num_computed_tokens
-        return [[1] * self.stride * samples for samples in sampling]
-
-
 class Agents:
     """When a conversation ends, the next of ``traces`` takes its place."""
 
     def __init__(
-        self, engine: SimulatedEngine, traces: Iterator[Trace], count: int, max_gap_seconds: float
+        self,
+        engine: SimulatedEngine,
+        traces: Iterator[Trace],
+        count: int,
+        max_gap_seconds: float,
+        grain: int,
     ) -> None:
+        self._grain = grain
         self._engine = engine
         self._traces = traces
         self._max_gap_seconds = max_gap_seconds
-        self._model = engine.model = _StridingModel(self._quiet_steps)
+        self._model = engine.model = StridingModel(self._quiet_steps)
         self._numbers = itertools.count()
         self._arrivals: list[tuple[float, int, _Agent]] = []
         self._live: dict[Any, tuple[_Agent, Served]] = {}
@@ -109,9 +91,9 @@ class Agents:
             served = self._live[request][1]
             if served.started_at == math.inf:
                 served.started_at = engine.clock.now
-                served.cached_tokens = request.num_computed_tokens - count
+                served.cached_tokens = (request.num_computed_tokens - count) * self._grain
         seconds = model.stride * engine.world.decode_seconds
-        seconds += model.prefill_tokens / engine.world.prefill_tokens_per_second
+        seconds += model.prefill_ids / engine.world.prefill_tokens_per_second
         if not scheduled:
             seconds = waits_for_copy * max(self._quiet_steps() - 1, 0) * engine.world.decode_seconds
         engine.pass_time(seconds or EMPTY_STEP_SECONDS)
@@ -131,11 +113,14 @@ class Agents:
     def _submit_due(self) -> None:
         while self._arrivals and self._arrivals[0][0] <= self._engine.clock.now:
             at, number, agent = heapq.heappop(self._arrivals)
-            turn: Turn = agent.prompts.turn(agent.trace.requests[agent.position])
-            request = self._engine.submit(
-                str(number), turn.prompt, turn.reply_tokens, arrival_time=at
-            )
-            self._live[request] = agent, Served(len(turn.prompt), turn.reusable_tokens, at)
+            recorded, grain = agent.trace.requests[agent.position], self._grain
+            turn: Turn = agent.prompts.turn(recorded)
+            # A reply's first token and its last each need an id.
+            reply_ids = max(turn.reply_tokens, min(recorded.reply_tokens, 2))
+            request = self._engine.submit(str(number), turn.prompt, reply_ids, arrival_time=at)
+            self._model.expect(request, recorded.reply_tokens)
+            served = Served(recorded.prompt_tokens, turn.reusable_tokens * grain, at)
+            self._live[request] = agent, served
 
     def _collect(self) -> Iterator[Served]:
         now = self._engine.clock.now
@@ -152,7 +137,8 @@ class Agents:
                 yield served
 
     def _start(self, trace: Trace, parent: _Agent | None) -> None:
-        self._go_on(_Agent(trace, Prompts(trace.block_tokens, 1, next(self._numbers)), parent))
+        prompts = Prompts(trace.block_tokens, 1 / self._grain, next(self._numbers))
+        self._go_on(_Agent(trace, prompts, parent))
 
     def _go_on(self, agent: _Agent) -> None:
         if agent.position < len(agent.trace.requests):

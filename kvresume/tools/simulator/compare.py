@@ -1,5 +1,6 @@
 """The same conversations under kvresume and under LRU."""
 
+import gc
 import itertools
 import logging
 import random
@@ -11,6 +12,7 @@ from dataclasses import replace
 from kvresume.bridge.layout import blocks_for
 from kvresume.tools.simulator.agents import Agents, Served
 from kvresume.tools.simulator.engine import Setup, SimulatedEngine
+from kvresume.tools.simulator.grain import block_ids, choose_grain, scaled_thresholds
 from kvresume.tools.simulator.lru import LruConnector, LruEngine
 from kvresume.tools.simulator.world import World
 from kvresume.tools.sizing import Outcome, Percentiles, Plan
@@ -22,38 +24,48 @@ BATCH_TOKENS = 2**15
 
 def simulate(plan: Plan, traces: Sequence[Trace], arm: str, on_turn: Callable[[], None]) -> Outcome:
     """``arm`` is ``kvresume`` or ``lru``."""
-    block_tokens = plan.block_tokens
+    grain = choose_grain(plan, traces)
+    ids = block_ids(plan.block_tokens, grain)
+    block_tokens = ids * grain
     setup = Setup(
         blocks=plan.gpu_tokens // block_tokens,
         settings={"max_wait": plan.max_wait_seconds, "lookup_timeout": 10**6},
         store_pages=plan.host_tokens // block_tokens,
-        block_tokens=block_tokens,
-        max_tokens=blocks_for(max(t.peak_tokens for t in traces) + 1, block_tokens) * block_tokens,
-        scheduler={"max_num_batched_tokens": plan.chunk_tokens, "max_num_seqs": 1024},
+        block_tokens=ids,
+        max_tokens=blocks_for(max(t.peak_tokens for t in traces) + 2 * grain - 1, block_tokens)
+        * ids,
+        scheduler={"max_num_batched_tokens": plan.chunk_tokens // grain, "max_num_seqs": 1024},
     )
     world = World(
-        plan.prefill_tokens_per_second,
+        plan.prefill_tokens_per_second / grain,
         plan.decode_seconds,
         page_seconds=block_tokens * plan.bytes_per_token / plan.copy_bytes_per_second,
         batch_pages=blocks_for(BATCH_TOKENS, block_tokens),
     )
     logging.disable()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)  # a run makes many objects and few cycles
     try:
         if arm == "lru":
             engine: SimulatedEngine = LruEngine(replace(setup, connector=LruConnector), world)
         else:
             engine = SimulatedEngine(setup, world)
-        with closing(engine):
-            return _measure(plan, traces, engine, on_turn)
+        with closing(engine), scaled_thresholds(grain):
+            return _measure(plan, traces, engine, grain, on_turn)
     finally:
+        gc.set_threshold(*thresholds)
         logging.disable(logging.NOTSET)
 
 
 def _measure(
-    plan: Plan, traces: Sequence[Trace], engine: SimulatedEngine, on_turn: Callable[[], None]
+    plan: Plan,
+    traces: Sequence[Trace],
+    engine: SimulatedEngine,
+    grain: int,
+    on_turn: Callable[[], None],
 ) -> Outcome:
     supply = _steady_supply(traces, plan) if plan.turns else iter(traces)
-    agents = Agents(engine, supply, plan.agents, plan.max_gap_seconds)
+    agents = Agents(engine, supply, plan.agents, plan.max_gap_seconds, grain)
     served: list[Served] = []
     for turn in itertools.islice(agents.run(), plan.warm_up_turns + plan.turns or None):
         served.append(turn)
