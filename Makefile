@@ -23,7 +23,7 @@ SIMULATE = OMP_NUM_THREADS=1 .venv/bin/python -m tests.simulation
 PYTEST = OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: env programs demo lint check test test-release test-install crashes bench simulate \
-	admission-bench
+	admission-bench defaults-bench
 
 env: $(INSTALLED)
 
@@ -93,3 +93,6 @@ simulate: env
 admission-bench: env
 	OMP_NUM_THREADS=1 .venv/bin/python -m perf.admission step-cost
 	OMP_NUM_THREADS=1 .venv/bin/python -m perf.admission throughput
+
+defaults-bench: env
+	OMP_NUM_THREADS=1 .venv/bin/python -m perf.defaults $(ITEM) $(if $(TRACES),--traces "$(TRACES)")

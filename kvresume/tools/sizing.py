@@ -3,12 +3,25 @@
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
 
 from rich.table import Table
 
 from kvresume.tools.traces import Trace
 
 WARM_UP_TURNS_PER_AGENT = 5
+MAX_AGENTS = 1000
+
+
+class Arm(StrEnum):
+    KVRESUME = "kvresume"
+    LRU = "lru"
+    """An ideal host cache that evicts its least recently used block."""
+    VLLM_LRU = "vllm_lru"
+    """vLLM's ``OffloadingConnector``, as is the next."""
+    VLLM_ARC = "vllm_arc"
+    VLLM_ALONE = "vllm_alone"
 
 
 @dataclass(frozen=True)
@@ -19,7 +32,8 @@ class Plan:
     prefill_tokens_per_second: float = 15_000
     decode_seconds: float = 0.02
     max_gap_seconds: float = 60
-    max_wait_seconds: float = 60
+    max_wait_seconds: float | Literal["auto"] | None = None
+    """None leaves the setting at its default."""
     bytes_per_token: int = 128 * 2**10
     copy_bytes_per_second: float = 20e9
     block_tokens: int = 64
@@ -29,10 +43,41 @@ class Plan:
     seed: int = 0
     exact: bool = False
     """Give every token an id of its own, which is several times slower."""
+    disk_tokens: int = 0
+    disk_bytes_per_second: float = 4e9
+    kv_read_bytes_per_second: float | None = None
+    """How fast a decode step reads its requests' KV. With None, that takes no time."""
+    window_tokens: int = 0
+    state_bytes: int = 0
+    """Of one request, over all recurrent layers."""
+    hybrid_ratio: int = 3
+    """Layers with a window or a state, for each with full attention."""
+
+    @property
+    def is_hybrid(self) -> bool:
+        return bool(self.window_tokens or self.state_bytes)
+
+    def supports(self, arm: Arm) -> bool:
+        return arm is not Arm.LRU or not (self.disk_tokens or self.is_hybrid)
+
+    @property
+    def max_request_tokens(self) -> int:
+        """What fits the pool, beside its windows or states and a block for its last token."""
+        group_tokens = 3 * self.block_tokens
+        if self.window_tokens:
+            group_tokens += self.window_tokens + self.chunk_tokens
+        others_tokens = self.is_hybrid * self.hybrid_ratio * group_tokens
+        return self.gpu_tokens - 2 * self.block_tokens - others_tokens
 
     @property
     def warm_up_turns(self) -> int:
         return WARM_UP_TURNS_PER_AGENT * self.agents if self.turns else 0
+
+
+def block_tokens_for(state_bytes: int, hybrid_ratio: int, bytes_per_token: int) -> int:
+    """vLLM enlarges its blocks until a page of attention is as large as a layer's state."""
+    least_bytes = hybrid_ratio * bytes_per_token * Plan.block_tokens
+    return max(-(-state_bytes // least_bytes), 1) * Plan.block_tokens
 
 
 def live_tokens(traces: Sequence[Trace], agents: int) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvresume.tools.simulator.engine import SimulatedEngine
+from kvresume.tools.simulator.grain import Grain
 from kvresume.tools.simulator.model import StridingModel
 from kvresume.tools.simulator.world import EMPTY_STEP_SECONDS
 from kvresume.tools.traces import Trace, TraceError
@@ -48,13 +49,13 @@ class Agents:
         traces: Iterator[Trace],
         count: int,
         max_gap_seconds: float,
-        grain: int,
+        grain: Grain,
     ) -> None:
         self._grain = grain
         self._engine = engine
         self._traces = traces
         self._max_gap_seconds = max_gap_seconds
-        self._model = engine.model = StridingModel(self._quiet_steps)
+        self._model = engine.model = StridingModel(engine.world, self._quiet_steps)
         self._numbers = itertools.count()
         self._arrivals: list[tuple[float, int, _Agent]] = []
         self._live: dict[Any, tuple[_Agent, Served]] = {}
@@ -71,7 +72,7 @@ class Agents:
             self._submit_due()
             if not engine.has_work:
                 moved_at = self._arrivals[0][0]
-                engine.pass_time(max(moved_at - engine.clock.now, 1e-9))
+                engine.idle(max(moved_at - engine.clock.now, 1e-9))
                 continue
             if self._step():
                 moved_at = engine.clock.now
@@ -83,37 +84,42 @@ class Agents:
                 )
 
     def _step(self) -> bool:
-        engine, model = self._engine, self._model
-        waits_for_copy = self._quiet_steps() > 1 and any(lane.tasks for lane in engine.lanes)
+        engine, model, grain = self._engine, self._model, self._grain
+        step_seconds = engine.world.decode_seconds
+        waits_for_copy = self._quiet_steps(step_seconds) > 1 and self._next_copy_at() < math.inf
         scheduled = engine.dispatch().num_scheduled_tokens
+        prefill_ids = float(model.prefill_ids)
         for name, count in scheduled.items():
             request = engine.scheduler.requests[name]
             served = self._live[request][1]
             if served.started_at == math.inf:
                 served.started_at = engine.clock.now
-                served.cached_tokens = (request.num_computed_tokens - count) * self._grain
-        seconds = model.stride * engine.world.decode_seconds
-        seconds += model.prefill_ids / engine.world.prefill_tokens_per_second
+                hit_tokens = (request.num_computed_tokens - count) * grain.tokens
+                served.cached_tokens = grain.real_hit(hit_tokens, served.reusable_tokens)
+                prefill_ids -= min((served.cached_tokens - hit_tokens) / grain.tokens, count)
+        seconds = model.decode_seconds + prefill_ids / engine.world.prefill_tokens_per_second
         if not scheduled:
-            seconds = waits_for_copy * max(self._quiet_steps() - 1, 0) * engine.world.decode_seconds
+            seconds = waits_for_copy * max(self._quiet_steps(step_seconds) - 1, 0) * step_seconds
         engine.pass_time(seconds or EMPTY_STEP_SECONDS)
         engine.deliver()
         return bool(scheduled)
 
-    def _quiet_steps(self) -> int:
+    def _next_copy_at(self) -> float:
+        return min(lane.next_event_at for lane in self._engine.lanes)
+
+    def _quiet_steps(self, step_seconds: float) -> int:
         """How many decode steps there is time for before anything else may happen."""
         engine = self._engine
-        if (engine.directory and not engine.directory.idle) or engine.ranks[0].reports:
+        if (engine.directory and not engine.directory.idle) or engine.ranks[0].has_reports:
             return 1
-        events = [lane.due or 0 for lane in engine.lanes if lane.tasks]
-        events += [at for at, *_ in self._arrivals[:1]]
-        seconds = min(events, default=math.inf) - engine.clock.now
-        return math.ceil(min(max(seconds, 0) / engine.world.decode_seconds, MAX_STRIDE))
+        arrival_at = self._arrivals[0][0] if self._arrivals else math.inf
+        seconds = min(self._next_copy_at(), arrival_at) - engine.clock.now
+        return math.ceil(min(max(seconds, 0) / step_seconds, MAX_STRIDE))
 
     def _submit_due(self) -> None:
         while self._arrivals and self._arrivals[0][0] <= self._engine.clock.now:
             at, number, agent = heapq.heappop(self._arrivals)
-            recorded, grain = agent.trace.requests[agent.position], self._grain
+            recorded, grain = agent.trace.requests[agent.position], self._grain.tokens
             turn: Turn = agent.prompts.turn(recorded)
             # A reply's first token and its last each need an id.
             reply_ids = max(turn.reply_tokens, min(recorded.reply_tokens, 2))
@@ -137,7 +143,7 @@ class Agents:
                 yield served
 
     def _start(self, trace: Trace, parent: _Agent | None) -> None:
-        prompts = Prompts(trace.block_tokens, 1 / self._grain, next(self._numbers))
+        prompts = Prompts(trace.block_tokens, 1 / self._grain.tokens, next(self._numbers))
         self._go_on(_Agent(trace, prompts, parent))
 
     def _go_on(self, agent: _Agent) -> None:

@@ -1,8 +1,9 @@
-"""The same conversations under kvresume and under LRU."""
+"""The same conversations under kvresume and under its peers."""
 
 import gc
 import itertools
 import logging
+import math
 import random
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -10,12 +11,15 @@ from contextlib import closing
 from dataclasses import replace
 
 from kvresume.bridge.layout import blocks_for
+from kvresume.connectors.host.arena import aligned
 from kvresume.tools.simulator.agents import Agents, Served
+from kvresume.tools.simulator.disk_engine import DiskEngine
 from kvresume.tools.simulator.engine import Setup, SimulatedEngine
-from kvresume.tools.simulator.grain import block_ids, choose_grain, scaled_thresholds
+from kvresume.tools.simulator.grain import Grain, choose_grain, scaled_thresholds
+from kvresume.tools.simulator.hybrids import layers_of
 from kvresume.tools.simulator.lru import LruConnector, LruEngine
 from kvresume.tools.simulator.world import World
-from kvresume.tools.sizing import Outcome, Percentiles, Plan
+from kvresume.tools.sizing import Arm, Outcome, Percentiles, Plan
 from kvresume.tools.traces import Trace, TraceError
 
 BATCH_TOKENS = 2**15
@@ -23,45 +27,78 @@ BATCH_TOKENS = 2**15
 
 
 def simulate(plan: Plan, traces: Sequence[Trace], arm: str, on_turn: Callable[[], None]) -> Outcome:
-    """``arm`` is ``kvresume`` or ``lru``."""
+    """``arm`` is one of ``Arm``."""
     grain = choose_grain(plan, traces)
-    ids = block_ids(plan.block_tokens, grain)
-    block_tokens = ids * grain
-    setup = Setup(
-        blocks=plan.gpu_tokens // block_tokens,
-        settings={"max_wait": plan.max_wait_seconds, "lookup_timeout": 10**6},
-        store_pages=plan.host_tokens // block_tokens,
-        block_tokens=ids,
-        max_tokens=blocks_for(max(t.peak_tokens for t in traces) + 2 * grain - 1, block_tokens)
-        * ids,
-        scheduler={"max_num_batched_tokens": plan.chunk_tokens // grain, "max_num_seqs": 1024},
-    )
-    world = World(
-        plan.prefill_tokens_per_second / grain,
-        plan.decode_seconds,
-        page_seconds=block_tokens * plan.bytes_per_token / plan.copy_bytes_per_second,
-        batch_pages=blocks_for(BATCH_TOKENS, block_tokens),
-    )
     logging.disable()
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000)  # a run makes many objects and few cycles
     try:
-        if arm == "lru":
-            engine: SimulatedEngine = LruEngine(replace(setup, connector=LruConnector), world)
-        else:
-            engine = SimulatedEngine(setup, world)
-        with closing(engine), scaled_thresholds(grain):
+        engine = _engine(Arm(arm), _setup(plan, traces, grain), _world(plan, grain))
+        with closing(engine), scaled_thresholds(grain.tokens):
             return _measure(plan, traces, engine, grain, on_turn)
     finally:
         gc.set_threshold(*thresholds)
         logging.disable(logging.NOTSET)
 
 
+def _engine(arm: Arm, setup: Setup, world: World) -> SimulatedEngine:
+    match arm:
+        case Arm.KVRESUME:
+            return (DiskEngine if setup.disk_pages else SimulatedEngine)(setup, world)
+        case Arm.LRU:
+            return LruEngine(replace(setup, connector=LruConnector), world)
+        case Arm.VLLM_ALONE:
+            return SimulatedEngine(replace(setup, connector=None), world)
+        case Arm.VLLM_LRU | Arm.VLLM_ARC:
+            # Only here, so that the other arms run on a vLLM whose connector has changed.
+            from kvresume.tools.simulator.offloading import OffloadingEngine
+
+            return OffloadingEngine(setup, world, "lru" if arm is Arm.VLLM_LRU else "arc")
+
+
+def _setup(plan: Plan, traces: Sequence[Trace], grain: Grain) -> Setup:
+    block_tokens = grain.block_tokens
+    max_tokens = max(trace.peak_tokens for trace in traces) + 2 * grain.tokens - 1
+    settings: dict[str, object] = {"lookup_timeout": 10**6}
+    if plan.max_wait_seconds is not None:
+        settings["max_wait"] = plan.max_wait_seconds
+    return Setup(
+        blocks=plan.gpu_tokens // block_tokens,
+        layers=layers_of(plan, grain.tokens),
+        settings=settings,
+        store_pages=plan.host_tokens // block_tokens,
+        disk_pages=plan.disk_tokens // block_tokens,
+        page_bytes=aligned(block_tokens * plan.bytes_per_token),
+        merged_blocks=block_tokens // plan.block_tokens,
+        block_tokens=grain.block_ids,
+        max_tokens=blocks_for(max_tokens, block_tokens) * grain.block_ids,
+        scheduler={
+            "max_num_batched_tokens": plan.chunk_tokens // grain.tokens,
+            "max_num_seqs": 1024,
+        },
+    )
+
+
+def _world(plan: Plan, grain: Grain) -> World:
+    page_bytes = grain.block_tokens * plan.bytes_per_token
+    read_rate = plan.kv_read_bytes_per_second or math.inf
+    window_bytes = plan.hybrid_ratio * plan.window_tokens * plan.bytes_per_token
+    return World(
+        plan.prefill_tokens_per_second / grain.tokens,
+        plan.decode_seconds,
+        page_seconds=page_bytes / plan.copy_bytes_per_second,
+        batch_pages=blocks_for(BATCH_TOKENS, grain.block_tokens),
+        disk_page_seconds=page_bytes / min(plan.disk_bytes_per_second, plan.copy_bytes_per_second),
+        context_token_seconds=grain.tokens * plan.bytes_per_token / read_rate,
+        request_seconds=(window_bytes + plan.state_bytes) / read_rate,
+    )
+
+
 def _measure(
     plan: Plan,
     traces: Sequence[Trace],
     engine: SimulatedEngine,
-    grain: int,
+    grain: Grain,
     on_turn: Callable[[], None],
 ) -> Outcome:
     supply = _steady_supply(traces, plan) if plan.turns else iter(traces)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from kvresume.tools.simulator.world import World
+
 
 @dataclass
 class _Reply:
@@ -14,13 +16,15 @@ class _Reply:
 
 
 class StridingModel:
-    """``limit`` tells how many decode steps may be taken as one."""
+    """``limit`` tells how many decode steps of a given length may be taken as one."""
 
-    def __init__(self, limit: Callable[[], int]) -> None:
+    def __init__(self, world: World, limit: Callable[[float], int]) -> None:
+        self._world = world
         self._limit = limit
         self._replies: dict[Any, _Reply] = {}
         self.stride = 1
         self.prefill_ids = 0
+        self.decode_seconds = 0.0
 
     def expect(self, request: Any, reply_tokens: int) -> None:
         """The reply takes that many steps, however few ids stand for it."""
@@ -29,14 +33,18 @@ class StridingModel:
     def step(self, step: Any, requests: dict[str, Any]) -> list[list[int]]:
         running = {requests[name]: count for name, count in step.num_scheduled_tokens.items()}
         replies = [self._replies[request] for request in running]
-        self.prefill_ids = sum(
-            count
+        decoding = [
+            request
             for (request, count), reply in zip(running.items(), replies, strict=True)
-            if reply.computed_ids != request.num_computed_tokens - count
-        )
+            if reply.computed_ids == request.num_computed_tokens - count
+        ]
+        self.prefill_ids = sum(running.values()) - sum(running[request] for request in decoding)
+        context_ids = sum(request.num_computed_tokens for request in decoding)
+        seconds = self._world.decode_step_seconds(len(decoding), context_ids)
         # The last step yields one token, so that all before it have KV.
         left = (reply.num_tokens - reply.done_tokens - 1 for reply in replies)
-        self.stride = 1 if self.prefill_ids else max(min([self._limit(), *left]), 1)
+        self.stride = 1 if self.prefill_ids else max(min([self._limit(seconds), *left]), 1)
+        self.decode_seconds = self.stride * seconds
         return list(map(self._sample, running, replies))
 
     def _sample(self, request: Any, reply: _Reply) -> list[int]:

@@ -1,6 +1,7 @@
 """A worker that has no pages, and keeps to the messages and the timing of a real one."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -35,6 +36,11 @@ class Lane:
         self.tasks: deque[Task] = deque()
         self.due: float | None = None
 
+    @property
+    def next_event_at(self) -> float:
+        """The earliest time at which it may have something to report."""
+        return (self.due or 0) if self.tasks else math.inf
+
     def run(self, since: float, until: float) -> None:
         while self.tasks and (self.due or since) <= until:
             since, self.due = self.due or since, None
@@ -56,6 +62,14 @@ class Rank:
         self.reports: list[WorkerReport] = []
         self._loads, self._saves = Lane(), Lane()
         self.lanes = self._loads, self._saves
+
+    @property
+    def has_reports(self) -> bool:
+        return bool(self.reports)
+
+    def prefetch(self) -> bool:
+        """Start to read ahead, where there is a disk. Returns whether more is wanted."""
+        return False
 
     def start(self, jobs: Sequence[WorkerJob]) -> None:
         for job in jobs:

@@ -16,6 +16,15 @@ class World:
     page_seconds: float = 2 * 2**20 / 20e9
     """To copy a page between the GPU and host memory."""
     batch_pages: int = 16
+    disk_page_seconds: float = 2 * 2**20 / 4e9
+    context_token_seconds: float = 0.0
+    """What a decode step takes to read one token of a request's context."""
+    request_seconds: float = 0.0
+    """What it takes to read a request's windows or recurrent states."""
+
+    def decode_step_seconds(self, num_requests: int, context_tokens: int) -> float:
+        reads = num_requests * self.request_seconds + context_tokens * self.context_token_seconds
+        return self.decode_seconds + reads
 
     def step_seconds(self, num_tokens: int) -> float:
         if not num_tokens:

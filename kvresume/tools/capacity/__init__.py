@@ -1,0 +1,1 @@
+"""How many agents an engine serves within a limit on the time to first token."""
