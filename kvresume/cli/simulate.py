@@ -186,7 +186,8 @@ def simulate(
         _print_machines(machines, facts, as_json=as_json)
         if file:
             source = {"traces": str(traces or "made up"), "conversations": len(kept)}
-            file.write(page.render(machines, source | dataclasses.asdict(plan) | {"agents": None}))
+            unused = {"agents": None} | ({} if plan.is_hybrid else {"hybrid_ratio": None})
+            file.write(page.render(machines, source | dataclasses.asdict(plan) | unused))
 
 
 def _check_blocks(plan: Plan, *, has_disk: bool) -> None:

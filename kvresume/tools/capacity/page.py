@@ -111,5 +111,9 @@ def _agents(count: int) -> str:
 
 
 def _sizes(machine: Machine) -> str:
-    disk = f"{machine.disk_bytes / 2**30:,.4g} GiB of disk" if machine.disk_bytes else "no disk"
-    return f"{machine.host_memory_bytes / 2**30:,.4g} GiB, {disk}"
+    disk = f"{_gib(machine.disk_bytes)} of disk" if machine.disk_bytes else "no disk"
+    return f"{_gib(machine.host_memory_bytes)}, {disk}"
+
+
+def _gib(size_bytes: int) -> str:
+    return f"{round(size_bytes / 2**30, 2):,.15g} GiB"

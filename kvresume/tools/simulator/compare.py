@@ -31,7 +31,7 @@ def simulate(plan: Plan, traces: Sequence[Trace], arm: str, on_turn: Callable[[]
     grain = choose_grain(plan, traces)
     logging.disable()
     thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)  # a run makes many objects and few cycles
+    gc.set_threshold(10_000)  # a run makes many objects and few cycles
     try:
         engine = _engine(Arm(arm), _setup(plan, traces, grain), _world(plan, grain))
         with closing(engine), scaled_thresholds(grain.tokens):

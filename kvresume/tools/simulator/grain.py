@@ -18,7 +18,7 @@ GRAINS = 64, 32, 16, 8, 4, 2
 MIN_BLOCK_IDS = 16
 MIN_BLOCKS = 64
 """In the mean prompt, for each group with a window, so that rounding to blocks changes little."""
-MIN_HOST_BLOCKS = 32
+MIN_STORE_BLOCKS = 32
 _THRESHOLDS = "MIN_PREFILL_TOKENS", "REPLY_TOKENS"
 """The connector's token counts that bear on admission. Its others are about chat templates."""
 
@@ -46,10 +46,12 @@ class Grain:
 
 def choose_grain(plan: Plan, traces: Sequence[Trace]) -> Grain:
     mean_tokens = statistics.fmean(r.prompt_tokens for t in traces for r in t.all_requests())
+    num_windows = plan.hybrid_ratio if plan.window_tokens else 0
+    spare_tokens = plan.max_request_tokens - max(trace.peak_tokens for trace in traces)
     max_block_tokens = min(
-        mean_tokens / MIN_BLOCKS / (plan.hybrid_ratio if plan.window_tokens else 1),
-        plan.host_tokens / MIN_HOST_BLOCKS,
-        (plan.max_request_tokens - max(trace.peak_tokens for trace in traces)) / 2,
+        mean_tokens / MIN_BLOCKS / max(num_windows, 1),
+        min(plan.host_tokens, plan.disk_tokens or plan.host_tokens) / MIN_STORE_BLOCKS,
+        spare_tokens / (2 + 3 * num_windows),  # the longest request must still fit the pool
     )
     if plan.state_bytes:  # a state takes a block, so larger blocks would make it larger
         max_block_tokens = 0
