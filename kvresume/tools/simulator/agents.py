@@ -3,11 +3,13 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from kvresume.tools.simulator.engine import SimulatedEngine
+from kvresume.tools.simulator.grain import Grain
+from kvresume.tools.simulator.model import StridingModel
 from kvresume.tools.simulator.world import EMPTY_STEP_SECONDS
 from kvresume.tools.traces import Trace, TraceError
 from kvresume.tools.traces.prompts import Prompts, Turn
@@ -38,41 +40,22 @@ class Served:
     ended_at: float = math.inf
 
 
-class _StridingModel:
-    def __init__(self, limit: Callable[[], int]) -> None:
-        self._limit = limit
-        self.stride = 1
-        self.prefill_tokens = 0
-        self._decoding: dict[Any, int] = {}
-        """By request: how many tokens it had computed. vLLM computes a stride in the next step."""
-
-    def step(self, step: Any, requests: dict[str, Any]) -> list[list[int]]:
-        running = {requests[name]: count for name, count in step.num_scheduled_tokens.items()}
-        self.prefill_tokens = sum(
-            count
-            for request, count in running.items()
-            if self._decoding.get(request) != request.num_computed_tokens - count
-        )
-        # The last step yields one token, so that all before it have KV.
-        left = (request.max_tokens - request.num_output_tokens - 1 for request in running)
-        self.stride = 1 if self.prefill_tokens else max(min([self._limit(), *left]), 1)
-        self._decoding = {r: n for r, n in self._decoding.items() if not r.is_finished()}
-        sampling = [request.num_computed_tokens >= request.num_tokens for request in running]
-        for request in itertools.compress(running, sampling):
-            self._decoding[request] = request.num_computed_tokens
-        return [[1] * self.stride * samples for samples in sampling]
-
-
 class Agents:
     """When a conversation ends, the next of ``traces`` takes its place."""
 
     def __init__(
-        self, engine: SimulatedEngine, traces: Iterator[Trace], count: int, max_gap_seconds: float
+        self,
+        engine: SimulatedEngine,
+        traces: Iterator[Trace],
+        count: int,
+        max_gap_seconds: float,
+        grain: Grain,
     ) -> None:
+        self._grain = grain
         self._engine = engine
         self._traces = traces
         self._max_gap_seconds = max_gap_seconds
-        self._model = engine.model = _StridingModel(self._quiet_steps)
+        self._model = engine.model = StridingModel(engine.world, self._quiet_steps)
         self._numbers = itertools.count()
         self._arrivals: list[tuple[float, int, _Agent]] = []
         self._live: dict[Any, tuple[_Agent, Served]] = {}
@@ -89,7 +72,7 @@ class Agents:
             self._submit_due()
             if not engine.has_work:
                 moved_at = self._arrivals[0][0]
-                engine.pass_time(max(moved_at - engine.clock.now, 1e-9))
+                engine.idle(max(moved_at - engine.clock.now, 1e-9))
                 continue
             if self._step():
                 moved_at = engine.clock.now
@@ -101,41 +84,49 @@ class Agents:
                 )
 
     def _step(self) -> bool:
-        engine, model = self._engine, self._model
-        waits_for_copy = self._quiet_steps() > 1 and any(lane.tasks for lane in engine.lanes)
+        engine, model, grain = self._engine, self._model, self._grain
+        step_seconds = engine.world.decode_seconds
+        waits_for_copy = self._quiet_steps(step_seconds) > 1 and self._next_copy_at() < math.inf
         scheduled = engine.dispatch().num_scheduled_tokens
+        prefill_ids = float(model.prefill_ids)
         for name, count in scheduled.items():
             request = engine.scheduler.requests[name]
             served = self._live[request][1]
             if served.started_at == math.inf:
                 served.started_at = engine.clock.now
-                served.cached_tokens = request.num_computed_tokens - count
-        seconds = model.stride * engine.world.decode_seconds
-        seconds += model.prefill_tokens / engine.world.prefill_tokens_per_second
+                hit_tokens = (request.num_computed_tokens - count) * grain.tokens
+                served.cached_tokens = grain.real_hit(hit_tokens, served.reusable_tokens)
+                prefill_ids -= min((served.cached_tokens - hit_tokens) / grain.tokens, count)
+        seconds = model.decode_seconds + prefill_ids / engine.world.prefill_tokens_per_second
         if not scheduled:
-            seconds = waits_for_copy * max(self._quiet_steps() - 1, 0) * engine.world.decode_seconds
+            seconds = waits_for_copy * max(self._quiet_steps(step_seconds) - 1, 0) * step_seconds
         engine.pass_time(seconds or EMPTY_STEP_SECONDS)
         engine.deliver()
         return bool(scheduled)
 
-    def _quiet_steps(self) -> int:
+    def _next_copy_at(self) -> float:
+        return min(lane.next_event_at for lane in self._engine.lanes)
+
+    def _quiet_steps(self, step_seconds: float) -> int:
         """How many decode steps there is time for before anything else may happen."""
         engine = self._engine
-        if (engine.directory and not engine.directory.idle) or engine.ranks[0].reports:
+        if (engine.directory and not engine.directory.idle) or engine.ranks[0].has_reports:
             return 1
-        events = [lane.due or 0 for lane in engine.lanes if lane.tasks]
-        events += [at for at, *_ in self._arrivals[:1]]
-        seconds = min(events, default=math.inf) - engine.clock.now
-        return math.ceil(min(max(seconds, 0) / engine.world.decode_seconds, MAX_STRIDE))
+        arrival_at = self._arrivals[0][0] if self._arrivals else math.inf
+        seconds = min(self._next_copy_at(), arrival_at) - engine.clock.now
+        return math.ceil(min(max(seconds, 0) / step_seconds, MAX_STRIDE))
 
     def _submit_due(self) -> None:
         while self._arrivals and self._arrivals[0][0] <= self._engine.clock.now:
             at, number, agent = heapq.heappop(self._arrivals)
-            turn: Turn = agent.prompts.turn(agent.trace.requests[agent.position])
-            request = self._engine.submit(
-                str(number), turn.prompt, turn.reply_tokens, arrival_time=at
-            )
-            self._live[request] = agent, Served(len(turn.prompt), turn.reusable_tokens, at)
+            recorded, grain = agent.trace.requests[agent.position], self._grain.tokens
+            turn: Turn = agent.prompts.turn(recorded)
+            # A reply's first token and its last each need an id.
+            reply_ids = max(turn.reply_tokens, min(recorded.reply_tokens, 2))
+            request = self._engine.submit(str(number), turn.prompt, reply_ids, arrival_time=at)
+            self._model.expect(request, recorded.reply_tokens)
+            served = Served(recorded.prompt_tokens, turn.reusable_tokens * grain, at)
+            self._live[request] = agent, served
 
     def _collect(self) -> Iterator[Served]:
         now = self._engine.clock.now
@@ -152,7 +143,8 @@ class Agents:
                 yield served
 
     def _start(self, trace: Trace, parent: _Agent | None) -> None:
-        self._go_on(_Agent(trace, Prompts(trace.block_tokens, 1, next(self._numbers)), parent))
+        prompts = Prompts(trace.block_tokens, 1 / self._grain.tokens, next(self._numbers))
+        self._go_on(_Agent(trace, prompts, parent))
 
     def _go_on(self, agent: _Agent) -> None:
         if agent.position < len(agent.trace.requests):
