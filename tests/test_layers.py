@@ -16,6 +16,7 @@ MODULES = {
 PURE = {
     *("array", "bisect", "collections", "dataclasses", "enum", "functools", "hashlib", "heapq"),
     *("itertools", "math", "re", "statistics", "struct", "typing", "zlib", "msgspec", "numpy"),
+    *("cachetools", "operator"),
     "logging",  # for its levels
 }
 """The modules that do no I/O and read no clock, as the bridge uses them."""

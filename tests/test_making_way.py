@@ -133,6 +133,9 @@ class FirstComeFirstServed:
     def holds_back(self, restore, capacity, front, now):
         return None
 
+    def would_hold(self, restore, now):
+        return False
+
     def found_room(self, restore, *, has_blocks):
         pass
 

@@ -8,6 +8,7 @@ import pytest
 from kvresume.bridge import restore
 from kvresume.bridge.admission.fairness import LimitedBackfill
 from kvresume.bridge.admission.queue import Queue
+from kvresume.bridge.admission.wait_limit import FixedLimit
 from kvresume.bridge.admission.warm_set import WarmSet
 from kvresume.bridge.core import Bridge
 from kvresume.bridge.layout import blocks_for
@@ -110,7 +111,7 @@ def promises_are_not_kept(patch):
 
 
 def holds_ignore_max_wait(patch):
-    patch.setattr(LimitedBackfill, "_held_until", lambda _, restore, now: now + 1)
+    patch.setattr(FixedLimit, "hold_end", lambda _, restore, now: now + 1)
 
 
 def holds_ignore_an_idle_engine(patch):

@@ -27,6 +27,10 @@ MAX_KEPT_SHARE = 0.25
 """The part of the store that all ``keep_seconds`` hints together may keep."""
 SPARE_SECONDS = 1e6
 """What is kept just in case ranks as if it were due this much later, so it is evicted first."""
+MAX_LOST_SHARE = 1 / 8
+"""A conversation that has lost more of its tokens is cold."""
+TENURE_SECONDS = 4.0
+"""While others are held, each warm turn ranks a conversation this much later, so places rotate."""
 _OWN_GAPS = 8
 _MAX_SUSPECTS = 64
 
@@ -56,6 +60,8 @@ class Conversation:
     known_tokens: int = 0
     """How much of the present request it could have cached, at best."""
     hit_tokens: int = 0
+    warm_turns: int = 0
+    """The turns that it has had since it last lost its pages."""
     shared_tokens: int = 0
     """What its first turn found cached, which others keep warm."""
 
@@ -74,7 +80,7 @@ class Conversation:
 
     @property
     def is_warm(self) -> bool:
-        return 2 * self.hit_tokens >= self.known_tokens
+        return self.hit_tokens >= (1 - MAX_LOST_SHARE) * self.known_tokens
 
 
 def _own_name(text: str) -> str:
@@ -110,14 +116,24 @@ class Conversations:
         self._ids = itertools.count()
         self._idle: OrderedDict[int, Conversation] = OrderedDict()  # longest away first
         self._kept: dict[Conversation, None] = {}
-        self.num_active = 0
+        self._active: dict[Conversation, None] = {}
         self.returns = Returns()
+        self._held_until = -math.inf
         self.habits = Habits(layout)
         self.warm: dict[Conversation, None] = {}
         """The conversations with a place in the store. ``WarmSet`` removes those that lose it."""
 
     def __len__(self) -> int:
-        return self.num_active + len(self._idle)
+        return len(self._active) + len(self._idle)
+
+    def live(self, now: float) -> list[Conversation]:
+        """Those that have a request, and those that have come back before and aren't late."""
+        idle = (
+            one
+            for one in self._idle.values()
+            if one.gaps and one.expect.doubt_seconds < SPARE_SECONDS
+        )
+        return [*self._active, *(one for one in idle if one.expect.due >= now)]
 
     def arrive(self, prompt: Prompt, hints: Hints, priority: int, now: float) -> Conversation:
         tokens, scope = prompt.tokens, (prompt.conversation, prompt.salt, prompt.adapter)
@@ -138,7 +154,7 @@ class Conversations:
         found.hints, found.priority = hints, priority
         found.prompt_tokens = found.num_tokens = len(tokens)
         found.hit_tokens = 0
-        self.num_active += 1
+        self._active[found] = None
         self.wait(found, now)
         return found
 
@@ -165,10 +181,9 @@ class Conversations:
         if is_latest:
             found, found.turns = self._idle.pop(old.id), turns
             self._kept.pop(found, None)
-            found.known_tokens = min(found.num_tokens, len(tokens))
         else:
             found = self._branch(old, turns, now)
-            found.known_tokens = common_tokens
+        found.known_tokens = common_tokens
         found.turn += 1
         found.gaps.append(now - old.ended_at)
         self.habits.learn(found.habit, earlier, parting)
@@ -180,6 +195,7 @@ class Conversations:
         """The old branch becomes spare, and not dead: it may be a parent that waits for a fork."""
         branch = self._new(old.name, old.scope, turns, now)
         branch.turn, branch.habit, branch.shared_tokens = old.turn, old.habit, old.shared_tokens
+        branch.warm_turns = old.warm_turns
         branch.gaps.extend(old.gaps)
         if old in self.warm:
             self.warm[branch] = self.warm.pop(old)
@@ -220,9 +236,14 @@ class Conversations:
         """The conversation's request is queued. ``due`` is its arrival, or the end of a hold."""
         self._expect(conversation, Expect(conversation.id, Phase.WAITING, due))
 
+    def hold(self, conversation: Conversation, until: float) -> None:
+        self._held_until = max(self._held_until, until)
+        self.wait(conversation, until)
+
     def run(self, conversation: Conversation, hit_tokens: int, now: float) -> None:
         if conversation.turn == 0 and conversation not in self.warm:
             conversation.shared_tokens = hit_tokens
+        conversation.warm_turns = conversation.warm_turns + 1 if conversation in self.warm else 0
         if conversation.hints.stores:
             self.warm[conversation] = None
         self._expect(conversation, self._next_turn(conversation, Phase.RUNNING, now))
@@ -234,7 +255,7 @@ class Conversations:
 
     def end(self, conversation: Conversation, num_tokens: int, now: float) -> None:
         """Call before the reply's checkpoint begins, whose eviction score depends on this."""
-        self.num_active -= 1
+        del self._active[conversation]
         if conversation.hints.last_turn:
             self._forget(conversation, has_ended=True)
             return
@@ -252,9 +273,10 @@ class Conversations:
         returns, gaps = self.returns, conversation.gaps
         if not (gaps or returns.has_returns):  # with nothing to go by, the most recent is kept
             return Expect(conversation.id, phase, now)
-        return Expect(
-            conversation.id, phase, now + returns.gap_seconds(gaps), returns.doubt_seconds(gaps)
-        )
+        doubt_seconds = returns.doubt_seconds(gaps)
+        if now < self._held_until:
+            doubt_seconds += TENURE_SECONDS * conversation.warm_turns
+        return Expect(conversation.id, phase, now + returns.gap_seconds(gaps), doubt_seconds)
 
     def _keep(self, conversation: Conversation, now: float) -> float:
         conversation.keeps.renew(conversation.hints, now)

@@ -9,11 +9,12 @@ from kvresume.bridge.admission import RestoreAdmission
 from kvresume.bridge.admission.decision import Admission
 from kvresume.bridge.admission.fairness import TICK_SECONDS, LimitedBackfill
 from kvresume.bridge.admission.queue import Queue
+from kvresume.bridge.admission.wait_limit import FixedLimit, LruLimit, WaitLimit
 from kvresume.bridge.admission.warm_set import WarmSet
 from kvresume.bridge.checkpoints import Checkpoints, Cut, Ending
 from kvresume.bridge.claims import renewed_claims
 from kvresume.bridge.conversations import Conversations
-from kvresume.bridge.costs import MIN_PREFILL_TOKENS
+from kvresume.bridge.costs import MIN_PREFILL_TOKENS, EngineCosts
 from kvresume.bridge.explain.explainer import Explainer
 from kvresume.bridge.explain.history import History, Record
 from kvresume.bridge.hints import Hints
@@ -60,7 +61,8 @@ class Setup:
     enforce_admission: bool
     lookup_timeout_seconds: float
     make_way_seconds: float
-    max_wait_seconds: float
+    max_wait_seconds: float | None
+    """With None, it follows the load."""
     name_seed: bytes
 
 
@@ -112,6 +114,19 @@ class Bridge:
         )
         self._behind_saves = self.restores.by_state[State.BEHIND_SAVE]
         spare_blocks = setup.running_is_spare * pool_blocks // 2
+        self.costs = EngineCosts()
+        self.wait_limit: WaitLimit
+        if setup.max_wait_seconds is None:
+            self.wait_limit = LruLimit(
+                self.queue,
+                self.restores.queued.values(),
+                self.conversations,
+                layout,
+                self.costs,
+                lambda: max(setup.store_blocks(), pool_blocks),
+            )
+        else:
+            self.wait_limit = FixedLimit(self.queue, setup.max_wait_seconds)
         fairness = LimitedBackfill(
             self.queue,
             WarmSet(
@@ -120,7 +135,7 @@ class Bridge:
             self.requests.values(),
             pool_blocks,
             make_way_seconds=setup.make_way_seconds,
-            max_wait_seconds=setup.max_wait_seconds,
+            wait_limit=self.wait_limit,
         )
         self.admission = Admission(self.restores, self.queue, fairness, outbox, counters)
         evicted = Reason.EVICTED_FROM_STORE if setup.store_is_lasting else Reason.EVICTED_FROM_HOST
@@ -179,6 +194,7 @@ class Bridge:
             now,
             prefill_tokens,
             branch_tokens,
+            prompt_seconds=self.costs.prompt_seconds,
             stored_tokens=restore.selected_tokens,
             reply_edge_tokens=len(restore.prompt.tokens),
         )
@@ -205,6 +221,14 @@ class Bridge:
         else:
             self.admission.invalidate()
             self.admission.expect_room(now)
+        if run := request.run:
+            blocks = self._setup.layout.resume_blocks(
+                ending.known_tokens, request.conversation.shared_tokens
+            )
+            prompt_seconds = self.costs.prompt_seconds - run.prompt_seconds
+            self.costs.run_ended(
+                now - run.admitted_at, prompt_seconds, blocks / self._setup.pool_blocks
+            )
         request.turn.replied(ending.reply, ending.kv_tokens)
         self.conversations.end(request.conversation, ending.known_tokens, now)
         self._counters.generated_tokens += len(ending.reply)
@@ -255,4 +279,6 @@ class Bridge:
         if now - self._ticked_at >= TICK_SECONDS:
             self._ticked_at = now
             self.restores.tick(now)
+            if self.wait_limit.tick(now):
+                self.admission.invalidate()
             self.admission.tick(now)

@@ -1,5 +1,7 @@
-"""The measured costs that decide between a restore and a recompute. Doubt favours the restore."""
+"""The measured costs behind decisions. Doubt favours a restore, and a short wait."""
 
+import bisect
+import itertools
 import math
 import statistics
 from collections import deque
@@ -10,6 +12,7 @@ MIN_DECLINED_SECONDS = 0.25
 """A restore that is quicker than this is always made: it leaves the GPU to others meanwhile."""
 SAMPLE_LIFE_SECONDS = 30.0
 """Then a tier that was found slow is tried again."""
+_MAX_SAMPLES = 256
 
 
 class PrefillCost:
@@ -22,6 +25,52 @@ class PrefillCost:
     def seconds(self, num_tokens: int) -> float:
         samples = self._token_seconds
         return num_tokens * statistics.median_high(samples) if samples else math.inf
+
+
+class EngineCosts:
+    """What turns cost in the engine's own time, which all of its requests share."""
+
+    def __init__(self) -> None:
+        self.prompt_seconds = 0.0
+        """A clock that runs only in the steps that compute prompts."""
+        self._step: tuple[float, int] | None = None
+        self._steps: deque[tuple[float, int]] = deque(maxlen=_MAX_SAMPLES)
+        self._token_seconds: float | None = None
+        self._replies: deque[float] = deque(maxlen=_MAX_SAMPLES)
+        self._runs: deque[float] = deque(maxlen=_MAX_SAMPLES)
+
+    def step_began(self, prompt_tokens: int, now: float) -> None:
+        """Call for each step that computes prompts, and for the one after it."""
+        if self._step:
+            began_at, num_tokens = self._step
+            self.prompt_seconds += now - began_at
+            if num_tokens >= MIN_PREFILL_TOKENS:
+                self._steps.append((now - began_at, num_tokens))
+                self._token_seconds = None
+        self._step = (now, prompt_tokens) if prompt_tokens else None
+
+    def run_ended(self, seconds: float, prompt_seconds: float, pool_share: float) -> None:
+        """A request ran for ``seconds``, of which all requests' prompts took ``prompt_seconds``."""
+        self._runs.append(seconds)
+        self._replies.append(max(seconds - prompt_seconds, 0) * pool_share)
+
+    def prefill_seconds(self, num_tokens: int) -> float:
+        """By the median token, so that a pause or a compilation changes nothing."""
+        if self._token_seconds is None and self._steps:
+            steps = sorted((seconds / count, count) for seconds, count in self._steps)
+            counts = list(itertools.accumulate(count for _, count in steps))
+            self._token_seconds = steps[bisect.bisect_left(counts, counts[-1] / 2)][0]
+        return num_tokens * (self._token_seconds or 0)
+
+    @property
+    def reply_seconds(self) -> float:
+        """A reply's share of its steps, if the pool were full of such requests."""
+        return statistics.fmean(self._replies or [0])
+
+    @property
+    def long_run_seconds(self) -> float:
+        """Nine in ten requests end within this time of their admission."""
+        return sorted(self._runs or [0])[len(self._runs) * 9 // 10]
 
 
 class CopyCost:

@@ -23,6 +23,8 @@ class Run:
     prefill_tokens: int
     branch_tokens: int
     """Where its prompt branches off one that is stored or on the GPU."""
+    prompt_seconds: float
+    """``EngineCosts.prompt_seconds`` at its admission."""
     stored_tokens: int
     """The length of the checkpoint that it had selected."""
     reply_edge_tokens: int

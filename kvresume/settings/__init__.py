@@ -105,6 +105,7 @@ _NotBool = BeforeValidator(_not_bool)
 Size = Annotated[ByteSize, BeforeValidator(_whole_size), Field(ge=2**20, lt=2**63)]
 SizeOrAuto = Annotated[Size | Literal["auto"], BeforeValidator(_auto_in_any_case)]
 Seconds = Annotated[float, _NotBool, Field(gt=0, allow_inf_nan=False)]
+SecondsOrAuto = Annotated[Seconds | Literal["auto"], BeforeValidator(_auto_in_any_case)]
 Duration = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
 Port = Annotated[int, _NotBool, Field(ge=0, le=65535)]
 
@@ -134,7 +135,7 @@ class Settings(BaseModel):
         default="cache", description="'cache' or 'buffer'"
     )
     lookup_timeout: Seconds = Field(default=10.0, description=_SECONDS)
-    max_wait: Seconds = Field(default=60.0, description=_SECONDS)
+    max_wait: SecondsOrAuto = Field(default="auto", description=f"'auto' or {_SECONDS}")
     make_way_after: Seconds = Field(default=5.0, description=_SECONDS)
     admission: Literal["on", "shadow", "off"] = Field(
         default="on", description="'on', 'shadow' or 'off'"

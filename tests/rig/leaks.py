@@ -12,7 +12,7 @@ def check_side_is_empty(engine):
     assert engine.status["enabled"]
     assert engine.status["waiting"] == []
     bridge = side.bridge
-    assert not any((bridge.requests, bridge.saves.pending, bridge.conversations.num_active))
+    assert not any((bridge.requests, bridge.saves.pending, bridge.conversations._active))
     # The rest only index those.
     assert not any((bridge.restores.queued, *bridge.restores.by_state.values(), bridge.queue.since))
     questions = bridge._questions

@@ -36,7 +36,7 @@ class Checks:
         self._scheduler = engine.scheduler
         self._side = side = engine.side
         self._faults = faults
-        self._max_wait = engine.connector.settings.max_wait
+        self._limit = side.bridge.wait_limit
         self._make_way_after = engine.connector.settings.make_way_after
         self._groups = side._engine.layout.groups
         self.noted = Counter()
@@ -113,7 +113,7 @@ class Checks:
     def _held(self, hold, restore, refusal, *arguments):
         now = self._engine.clock.now
         since = self._waiting_since.setdefault(restore.request.id, now)
-        if refusal.cause is Cause.WARM_SET and now - since >= self._max_wait:
+        if refusal.cause is Cause.WARM_SET and now - since >= self._limit.max_seconds:
             self._pending = Violation("held too long", restore.request.id)
         if refusal.cause is Cause.WARM_SET and self._is_idle():
             self._pending = Violation("held on an idle engine", restore.request.id)
@@ -159,7 +159,7 @@ class Checks:
             and restore.state not in WITH_BLOCKS
             and not (restore.ends_pass or restore.load_failed)
         ):
-            own = min(self._waiting_since.get(request_id, now), now - self._max_wait)
+            own = min(self._waiting_since.get(request_id, now), now - self._limit.overdue_seconds)
             for other_id, since in self._waiting_since.items():
                 other = restores.get(other_id)
                 # One that has room again is being confirmed, and nobody takes that room.
@@ -202,7 +202,9 @@ class Checks:
         """The waiters that were refused room, although vLLM's own sums say that they fit."""
         bridge, now = self._side.bridge, self._engine.clock.now
         waiters = [one for one in bridge.restores.queued.values() if one.lacks_room]
-        if not waiters or any(now - at >= self._max_wait for at in bridge.queue.since.values()):
+        if not waiters or any(
+            now - at >= self._limit.overdue_seconds for at in bridge.queue.since.values()
+        ):
             return []
         room = Room(self._engine)
         return [one for one in waiters if room.fits(one) and not self._is_making_way(one, room)]

@@ -59,7 +59,7 @@ def choose_setup(seed, chance, admission):
         layers=layers,
         settings={
             "admission": admission,
-            "max_wait": chance.choice([0.1, 0.5, 2, 60]),
+            "max_wait": chance.choice([0.1, 0.5, 2, "auto"]),
             "make_way_after": (0.01, 0.1, 5)[seed // len(LAYOUTS) % 3],
             "lookup_timeout": chance.choice([0.5, 10]),
         },

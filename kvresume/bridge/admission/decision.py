@@ -50,7 +50,7 @@ class Pass:
     """What the requests that the engine has polled in this pass mean for those behind them."""
 
     front: Restore | None = None
-    """The first request that didn't fit."""
+    """The first request that didn't fit, and would go if it did."""
     offer: Restore | None = None
     """The request that was told to go, until the engine gives it blocks or moves on."""
     blocker: Restore | None = None
@@ -114,7 +114,8 @@ class Admission:
             return None
         if overdue and restore.wait and restore.wait.refusal.waits_for is not overdue:
             restore.wait.refusal = _overdue(waits_for=overdue)
-        self._pass.front = self._pass.front or (None if overdue else restore)
+        if not overdue:
+            self._lacks_room(restore, now)
         self._pass.num_waiting += 1
         return Verdict.WAIT
 
@@ -199,8 +200,17 @@ class Admission:
             detail = f"{self._restores.num_copies} in flight, of at most {MAX_COPIES}"
         else:
             detail = self._shortage(restore, capacity, refusal)
-            self._pass.front = self._pass.front or (None if refusal.waits_for else restore)
+            if not refusal.waits_for:
+                self._lacks_room(restore, now)
         self._queue.wait(restore, refusal, detail, now)
+
+    def _lacks_room(self, restore: Restore, now: float) -> None:
+        """Room that was kept for a waiter which would then be held back would just be lost."""
+        if self._pass.front is None:
+            if self.fairness.would_hold(restore, now):
+                self._has_timed_holds = True
+            else:
+                self._pass.front = restore
 
     def _shortage(self, restore: Restore, capacity: Capacity | None, refusal: Refusal) -> str:
         text = "the engine has no blocks for it yet"

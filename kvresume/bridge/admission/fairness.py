@@ -8,6 +8,7 @@ from typing import Protocol
 from kvresume.bridge.accounting import Mechanism
 from kvresume.bridge.admission import Capacity
 from kvresume.bridge.admission.queue import Queue
+from kvresume.bridge.admission.wait_limit import WaitLimit
 from kvresume.bridge.admission.warm_set import WarmSet
 from kvresume.bridge.request import Request
 from kvresume.bridge.restore import WITH_BLOCKS, Cause, Refusal, Restore
@@ -33,9 +34,12 @@ class Fairness(Protocol):
     ) -> Refusal | None:
         """Return why a request that fits must wait, if it must.
 
-        ``front`` is the first request of this pass that didn't fit. ``capacity`` is given if there
+        ``front`` is this pass's first request that only lacks room. ``capacity`` is given if there
         is one. A refusal for the cause ``WARM_SET`` is reconsidered at each tick.
         """
+
+    def would_hold(self, restore: Restore, now: float) -> bool:
+        """Return True if a request that doesn't fit would have to wait even if it did."""
 
     def found_room(self, restore: Restore, *, has_blocks: bool) -> None:
         """The request has got its blocks, or they are kept for it for the rest of this pass."""
@@ -50,7 +54,7 @@ class Fairness(Protocol):
 class LimitedBackfill:
     """The default policy. A request that fits passes those that don't, within three limits.
 
-    - Once a waiter has waited ``max_wait_seconds``, nobody passes it.
+    - Once a waiter is overdue by ``wait_limit``, nobody passes it.
     - Once the first waiter has waited ``make_way_seconds``, those that pass it may take only the
       blocks that it won't need. Otherwise small requests would take each block as it came free,
       and large ones would run last, one at a time, in a pool that they could have shared.
@@ -65,14 +69,14 @@ class LimitedBackfill:
         pool_blocks: int,
         *,
         make_way_seconds: float,
-        max_wait_seconds: float,
+        wait_limit: WaitLimit,
     ) -> None:
         self._queue = queue
         self._warm_set = warm_set
         self._requests = requests
         self._pool_blocks = pool_blocks
         self._make_way_seconds = make_way_seconds
-        self._max_wait_seconds = max_wait_seconds
+        self._wait_limit = wait_limit
         # The rest is worked out at most once in a pass, when it is first needed.
         self._overdue: deque[Restore] | None = None  # oldest first, less those that found room
         self._overdue_was_polled = self._front_was_measured = False
@@ -80,9 +84,11 @@ class LimitedBackfill:
 
     def overdue_waiter(self, restore: Restore, now: float) -> Restore | None:
         if self._overdue is None:
-            since, limit = self._queue.since, now - self._max_wait_seconds
+            since, limit = self._queue.since, now - self._wait_limit.overdue_seconds
             late = itertools.takewhile(lambda waiter: since[waiter] <= limit, since)
             self._overdue = deque(waiter for waiter in late if waiter.state not in WITH_BLOCKS)
+        while self._overdue and self.would_hold(self._overdue[0], now):
+            self._overdue.popleft()
         first = self._overdue[0] if self._overdue else None
         self._overdue_was_polled |= first is restore
         # Refusing a request that ends the pass would keep the engine from reaching the overdue one.
@@ -94,9 +100,7 @@ class LimitedBackfill:
     ) -> Refusal | None:
         request = restore.request
         request.backfilled_blocks = 0
-        if self._is_too_cold(restore, now):
-            if self._queue.enforces:
-                self._warm_set.hold(request.conversation, self._held_until(restore, now))
+        if self.would_hold(restore, now):
             return Refusal(Mechanism.HOLD, Cause.WARM_SET)
         if front and capacity and request.order > front.request.order:
             spare_blocks = None if _goes_if_it_fits(restore) else self._spare_beside(front, now)
@@ -105,6 +109,19 @@ class LimitedBackfill:
                 return Refusal(Mechanism.MAKE_WAY, waits_for=front, why=why)
             request.backfilled_blocks = capacity.needed_blocks
         return None
+
+    def would_hold(self, restore: Restore, now: float) -> bool:
+        conversation = restore.request.conversation
+        conversation.hit_tokens = max(restore.selected_tokens, restore.local_tokens)
+        until = self._wait_limit.hold_end(restore, now) - TICK_SECONDS
+        is_held = (
+            now < until
+            and not _goes_if_it_fits(restore)
+            and self._warm_set.excludes(conversation, now)
+        )
+        if is_held and self._queue.enforces:
+            self._warm_set.hold(conversation, until)
+        return is_held
 
     def found_room(self, restore: Restore, *, has_blocks: bool) -> None:
         if has_blocks and self._spare_blocks is not None:
@@ -121,18 +138,6 @@ class LimitedBackfill:
         self._overdue_was_polled = self._front_was_measured = False
         return self._warm_set.end_pass(is_idle=is_idle)
 
-    def _is_too_cold(self, restore: Restore, now: float) -> bool:
-        conversation = restore.request.conversation
-        conversation.hit_tokens = max(restore.selected_tokens, restore.local_tokens)
-        return (
-            now < self._held_until(restore, now)
-            and not _goes_if_it_fits(restore)
-            and self._warm_set.excludes(conversation, now)
-        )
-
-    def _held_until(self, restore: Restore, now: float) -> float:
-        return self._queue.since.get(restore, now) + self._max_wait_seconds - TICK_SECONDS
-
     def _spare_beside(self, front: Restore, now: float) -> int | None:
         """What more requests may take, and still leave ``front`` room once those ahead have ended.
 
@@ -142,8 +147,7 @@ class LimitedBackfill:
             return self._spare_blocks
         self._front_was_measured = True
         is_due = now - self._queue.since.get(front, now) >= self._make_way_seconds
-        # Room that is kept for a waiter which would then be held back is just lost.
-        capacity = is_due and not self._is_too_cold(front, now) and self._queue.measure(front)
+        capacity = is_due and self._queue.measure(front)
         if capacity and capacity.needed_blocks <= MAX_POOL_SHARE * self._pool_blocks:
             taken_blocks = sum(
                 one.backfilled_blocks

@@ -16,6 +16,8 @@ MAX_IDLE_PASSES = 32
 """A warm waiter counts as work only while it may be about to run."""
 SMALL_POOL_SHARE = 1 / 64
 """A request that is smaller displaces too little to be held."""
+_RANK_SECONDS = 5.0
+"""The end of a hold moves with the load. The store is told only of a larger change."""
 
 
 @dataclass
@@ -23,6 +25,8 @@ class _Census:
     """The sums over all warm conversations."""
 
     blocks: int = 0
+    grown_blocks: int = 0
+    """The same, after a few more turns."""
     soon_blocks: int = 0
     """The blocks of the conversations that have a request, or are about to."""
     has_work: bool = False
@@ -37,13 +41,15 @@ class WarmSet:
         room_blocks: Callable[[], int],
         pool_blocks: int,
     ) -> None:
-        """``room_blocks`` is what can stay warm, in the store and the pool together."""
+        """``room_blocks`` is what the store keeps warm, and any part of the pool that adds."""
         self._conversations = conversations
         self._layout = layout
         self._room_blocks = room_blocks
         self._pool_blocks = pool_blocks
         self._census: _Census | None = None
         self._idle_passes = 0
+        self._held: dict[Conversation, int] = {}
+        """The turn for which each was held, oldest first."""
 
     def end_pass(self, *, is_idle: bool) -> bool:
         """Returns whether holds must be reconsidered, as the engine has nothing else to do."""
@@ -52,6 +58,7 @@ class WarmSet:
 
     def recount(self) -> None:
         self._census = None
+        self._first_held()  # which forgets those that have gone
 
     def excludes(self, conversation: Conversation, now: float) -> bool:
         """Whether running the conversation now would push out those that keep the engine busy."""
@@ -68,19 +75,37 @@ class WarmSet:
             del conversations.warm[conversation]
             self.recount()
         census = self._census = self._census or self._count(now)
+        # The GPU's own cache keeps a pool of them warm, however small the store is.
+        is_full = (
+            census.blocks + self._blocks(conversation, 0) > self._pool_blocks
+            and census.grown_blocks + self._blocks(conversation, GROWTH_TURNS) > self._room_blocks()
+        )
         return (
             census.has_work
-            and census.blocks + self._blocks(conversation) > self._room_blocks()
+            # Places go in order, or short conversations would take each one as it came free.
+            and (is_full or self._first_held() not in (None, conversation))
             and census.soon_blocks >= BUSY_POOL_SHARE * self._pool_blocks
             and conversation.priority >= census.least_urgent
         )
 
     def hold(self, conversation: Conversation, until: float) -> None:
-        if conversation.expect.due != until:
-            self._conversations.wait(conversation, until)
+        is_new = self._held.get(conversation) != conversation.turn
+        if is_new:
+            self._held.pop(conversation, None)
+            self._held[conversation] = conversation.turn
+        if is_new or abs(conversation.expect.due - until) > _RANK_SECONDS:
+            self._conversations.hold(conversation, until)
 
-    def _blocks(self, conversation: Conversation) -> int:
-        growth_tokens = GROWTH_TURNS * self._conversations.returns.growth_tokens
+    def _first_held(self) -> Conversation | None:
+        while self._held:
+            first, turn = next(iter(self._held.items()))
+            if first.turn == turn and first.expect.phase is Phase.WAITING:
+                return first
+            del self._held[first]
+        return None
+
+    def _blocks(self, conversation: Conversation, more_turns: int) -> int:
+        growth_tokens = more_turns * self._conversations.returns.growth_tokens
         num_tokens = conversation.num_tokens + growth_tokens
         return self._layout.resume_blocks(num_tokens, conversation.shared_tokens)
 
@@ -91,8 +116,9 @@ class WarmSet:
             if expect.until < now:
                 del warm[conversation]
                 continue
-            blocks = self._blocks(conversation)
-            census.blocks += blocks
+            blocks = self._blocks(conversation, GROWTH_TURNS)
+            census.blocks += self._blocks(conversation, 0)
+            census.grown_blocks += blocks
             census.least_urgent = max(census.least_urgent, conversation.priority)
             if expect.phase is not Phase.IDLE or expect.eviction_score(now) <= now + SOON_SECONDS:
                 census.soon_blocks += blocks

@@ -71,10 +71,14 @@ class Progress:
         """It has ended, or was preempted."""
         if self.prefilling.pop(request, None) is not None and request.handle.num_output_tokens:
             self._bridge.first_token(request, now)
+        if not self.prefilling:
+            self._bridge.costs.step_began(0, now)
 
     def end_pass(self, step: Step, now: float) -> None:
         for request in list(self.prefilling):
             self._follow_prefill(request, step, now)
+        counts = (step.num_scheduled_tokens.get(request.id, 0) for request in self.prefilling)
+        self._bridge.costs.step_began(sum(counts), now)
 
     def save(self, request: Request, cut: Cut, tables: Tables, step_end: int) -> None:
         """``step_end`` is the token count at the end of the request's latest step."""

@@ -329,6 +329,7 @@ class SchedulerSide:
                 "capacity_blocks": num_blocks,
             },
             "waiting": bridge.queue.waiters(self._clock()),
+            "max_wait_seconds": round(bridge.wait_limit.max_seconds, 1),
             "reservations": bridge.queue.enforces,
             "copies_in_flight": bridge.restores.num_copies,
             "saves_pending": len(bridge.saves.pending),
@@ -379,6 +380,6 @@ def _setup(settings: Settings, engine: EngineInfo, storage: Storage) -> Setup:
         enforce_admission=settings.admission == "on",
         lookup_timeout_seconds=settings.lookup_timeout,
         make_way_seconds=settings.make_way_after,
-        max_wait_seconds=settings.max_wait,
+        max_wait_seconds=None if settings.max_wait == "auto" else settings.max_wait,
         name_seed=os.urandom(16),
     )
