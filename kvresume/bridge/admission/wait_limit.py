@@ -22,7 +22,7 @@ from kvresume.bridge.restore import Restore
 MIN_WAIT_SECONDS = 60.0
 ESTIMATE_SECONDS = 5.0
 """How often the limit is worked out, while any request waits."""
-OVER_USUAL, OVER_PRESENT = 1.05, 1.1
+OVER_USUAL, OVER_PRESENT = 1.08, 1.1
 """The estimate is of LRU's mean wait, and its longest are a fifth longer. The limit is the lesser
 of these multiples of the estimate's running mean and of its present value."""
 DRAIN_RUNS = 0.75
