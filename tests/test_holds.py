@@ -96,3 +96,56 @@ def test_nobody_is_held_while_no_conversation_comes_back(tight):
         Talk(engine, 18, seed).send(reply=10 + seed)
     engine.drain()
     assert engine.status["decisions"]["hold"] == 0
+
+
+def test_nobody_is_held_while_the_gpu_has_room_for_all(tight):
+    """The store is less than half of the pool."""
+    engine = tight({"store_size": "1MiB"}, blocks=120)
+    crowd(engine)
+    engine.run_until(Talk(engine, 18, 9).send().is_finished, limit=8)
+    assert engine.status["decisions"]["hold"] == 0
+
+
+def test_short_conversation_does_not_take_the_place_that_a_long_one_waits_for(tight):
+    engine = tight(MEMORY)
+    crowd(engine)
+    engine.run_until(Talk(engine, 3, 8).send().is_finished, limit=8)
+    long, short = Talk(engine, 18, 9).send(), Talk(engine, 3, 10).send()
+    engine.step(8)
+    assert [w["request_id"] for w in engine.status["waiting"]] == [
+        long.request_id,
+        short.request_id,
+    ]
+
+
+def test_places_rotate_while_others_are_held(tight):
+    engine = tight(MEMORY)
+    old, *_, running = crowd(engine)
+    conversations = engine.side.bridge.conversations
+
+    def doubt_after_a_turn():
+        engine.run_until(old.send().is_finished)
+        return [*conversations._idle.values()][-1].expect.doubt_seconds
+
+    assert doubt_after_a_turn() == 0
+    Talk(engine, 18, 9).send()
+    engine.run_until(lambda: engine.status["waiting"])
+    assert 0 < doubt_after_a_turn() < doubt_after_a_turn()
+    assert not running.request.is_finished()
+
+
+def test_cold_waiter_does_not_keep_others_from_making_way_for_a_warm_one(tight):
+    engine = tight(MEMORY)
+    talks = crowd(engine)
+    engine.run_until(talks[0].send().is_finished)
+    make_room = engine.hog(engine.pool.get_num_free_blocks() - 8)
+    Talk(engine, 40, 9).send()
+    warm = talks[0].send()
+    engine.step(4)
+    fairness = engine.side.bridge.admission.fairness
+    fronts, holds_back = [], fairness.holds_back
+    fairness.holds_back = lambda *a: fronts.append(a[2] and a[2].request.id) or holds_back(*a)
+    Talk(engine, 1, 10).send()
+    engine.run_until(lambda: fronts)
+    make_room()
+    assert fronts[0] == warm.request_id

@@ -29,7 +29,7 @@ SPARE_SECONDS = 1e6
 """What is kept just in case ranks as if it were due this much later, so it is evicted first."""
 MAX_LOST_SHARE = 1 / 8
 """A conversation that has lost more of its tokens is cold."""
-TENURE_SECONDS = 4.0
+TENURE_SECONDS = 1.0
 """While others are held, each warm turn ranks a conversation this much later, so places rotate."""
 _OWN_GAPS = 8
 _MAX_SUSPECTS = 64

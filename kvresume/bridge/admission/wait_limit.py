@@ -25,7 +25,7 @@ ESTIMATE_SECONDS = 5.0
 OVER_USUAL, OVER_PRESENT = 1.08, 1.1
 """The estimate is of LRU's mean wait, and its longest are a fifth longer. The limit is the lesser
 of these multiples of the estimate's running mean and of its present value."""
-DRAIN_RUNS = 0.75
+DRAIN_RUNS = 0.5
 """How long a released request waits for room, as a share of a long request's time on the GPU."""
 MAX_LOADS = 256
 """More live conversations than this are sampled."""
