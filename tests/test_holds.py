@@ -138,6 +138,7 @@ def test_cold_waiter_does_not_keep_others_from_making_way_for_a_warm_one(tight):
     engine = tight(MEMORY)
     talks = crowd(engine)
     engine.run_until(talks[0].send().is_finished)
+    engine.step(6)
     make_room = engine.hog(engine.pool.get_num_free_blocks() - 8)
     Talk(engine, 40, 9).send()
     warm = talks[0].send()
