@@ -108,7 +108,7 @@ def test_preset(read_by_vllm):
     assert (arguments.host, arguments.tool_call_parser) == ("127.0.0.1", "glm47")
     assert arguments.enable_prefix_caching
     assert arguments.kv_transfer_config.kv_connector == "KVResumeConnector"
-    assert arguments.kv_transfer_config.kv_connector_extra_config == {"host_memory": "16GiB"}
+    assert arguments.kv_transfer_config.kv_connector_extra_config == {}
 
 
 def test_unknown_model_gets_the_defaults(read_by_vllm):
@@ -145,9 +145,10 @@ def test_users_config_file_wins(tmp_path):
         ["--kv_transfer_config.kv_connector_extra_config.max_wait=5"],
     ],
 )
-def test_users_settings_join_the_presets(read_by_vllm, words):
-    settings = read_by_vllm(GLM, *words).kv_transfer_config.kv_connector_extra_config
-    assert settings == {"host_memory": "16GiB", "max_wait": 5}
+def test_users_settings_reach_the_connector(read_by_vllm, words):
+    config = read_by_vllm(GLM, *words).kv_transfer_config
+    assert config.kv_connector == "KVResumeConnector"
+    assert config.kv_connector_extra_config == {"max_wait": 5}
 
 
 def test_another_connector_gets_none_of_our_settings():
@@ -183,7 +184,7 @@ def test_bad_flag_is_refused_before_vllm_starts(words, message):
         ('"scheduler only"', '"a little"', "tested: Input should be 'real engine' or"),
         ("family =", "famly =", "family: Field required"),
         ("\ntool-call-parser", "\n--tool-call-parser", "flags.--tool-call-parser"),
-        ('"16GiB"', '"lots"', "host_memory='lots' is not valid"),
+        ("[flags]", "[settings]", "settings: Extra inputs are not permitted"),
         ("[flags]", "[flags", "line 8"),
     ],
 )

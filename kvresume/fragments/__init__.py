@@ -5,11 +5,9 @@ import json
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
-
-from kvresume.settings import SettingsError, parse_settings
 
 FOLDER = Path(__file__).parent
 Flags = dict[Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9-]*$")], bool | int | str]
@@ -34,7 +32,6 @@ class Fragment(BaseModel):
     tested: Literal["real engine", "scheduler only"]
     tested_with: str
     flags: Flags = {}
-    settings: dict[str, Any] = {}
 
 
 def load_fragments(folder: Path = FOLDER) -> list[Fragment]:
@@ -70,10 +67,9 @@ def flag_words(flags: Flags) -> list[str]:
 
 def support_table(fragments: Sequence[Fragment]) -> str:
     """In Markdown."""
-    rows = [["Family", "Names", "Cache", "Tested", "Flags and settings"], ["---"] * 5]
+    rows = [["Family", "Names", "Cache", "Tested", "Flags"], ["---"] * 5]
     for one in fragments:
         needs = [" ".join(flag_words({name: value})) for name, value in one.flags.items()]
-        needs += [f"{key}: {value}" for key, value in one.settings.items()]
         names, needed = (", ".join(f"`{x}`" for x in words) for words in (one.models, needs))
         tested = f"{one.tested.capitalize()}: {one.tested_with}"
         rows.append([one.family, names, one.layout, tested, needed or "None"])
@@ -82,12 +78,10 @@ def support_table(fragments: Sequence[Fragment]) -> str:
 
 def _load(file: Path) -> Fragment:
     try:
-        fragment = Fragment.model_validate(tomllib.loads(file.read_text(encoding="utf-8")))
-        parse_settings(fragment.settings)
+        return Fragment.model_validate(tomllib.loads(file.read_text(encoding="utf-8")))
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
         raise FragmentError(f"{file.name}: {where}: {problem['msg']}") from None
-    except (tomllib.TOMLDecodeError, SettingsError) as error:
+    except tomllib.TOMLDecodeError as error:
         raise FragmentError(f"{file.name}: {error}") from None
-    return fragment

@@ -43,8 +43,8 @@ def vllm_command(model: str, fragment: Fragment | None, user_words: Sequence[str
             theirs = _merged(theirs, _transfer_part(path, _value(name, own_words)))
         else:
             words += own_words
-    ours = connector_config(fragment.settings if fragment else {})
-    # Another connector, such as a MultiConnector with ours inside, takes none of our settings.
+    ours = connector_config({})
+    # Another connector, such as a MultiConnector with ours inside, is passed on as it is.
     if theirs.get("kv_connector", ours["kv_connector"]) == ours["kv_connector"]:
         theirs = _merged(ours, theirs)
         parse_settings(_transfer_object(theirs["kv_connector_extra_config"]))
