@@ -86,6 +86,7 @@ bench: programs
 	.venv/bin/python -m perf.fleet
 	OMP_NUM_THREADS=1 .venv/bin/python -m perf.control
 	.venv/bin/python -m perf.engines
+	.venv/bin/python -m perf.steps
 
 simulate: env
 	$(SIMULATE) --seeds $(SEEDS) --admission on off

@@ -1,4 +1,4 @@
-"""Agents on vLLM alone, with the stock LMCache connector and with kvresume.
+"""Agents on vLLM alone, with its own connector, with the stock LMCache one and with kvresume.
 
 Each round starts a fresh engine for each arm. They take turns, run by run, and only one runs at a
 time: the others are paused.
@@ -15,7 +15,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -29,7 +29,7 @@ from kvresume.tools.bench.report import summarize
 from kvresume.tools.client import connect
 from perf.figures import ratio, require, spread
 from perf.paused import paused
-from perf.usage import STEP_SECONDS_FILE, Server, profiled
+from perf.usage import LOADED_TOKENS, WORKER_SUMS_FILE, Server, profiled
 
 
 def download_smol(folder, seed):
@@ -38,6 +38,8 @@ def download_smol(folder, seed):
 
 
 SMOL = Model(download_smol, "float32", 104, max_tokens=4352)
+REPLIES = "replies"
+"""A workload may return these beside its figures."""
 
 
 @contextmanager
@@ -80,13 +82,34 @@ def stock(scratch, host_mib, adapter=None, flags=()):
 @contextmanager
 def kvresume(scratch, host_mib, disk=True, **settings):
     store = str(scratch / "store") if disk else "memory"
-    settings |= {"store": store, "host_memory": f"{host_mib}MiB", "status_port": "off"}
-    yield launch.connector_flags(settings)
+    ours = {"store": store, "host_memory": f"{host_mib}MiB", "status_port": "off"}
+    yield launch.connector_flags(ours | settings)
+
+
+@contextmanager
+def offloading(scratch, host_mib, policy="lru"):
+    config = {
+        "kv_connector": "OffloadingConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {
+            "cpu_bytes_to_use": host_mib * 2**20,
+            "eviction_policy": policy,
+            "offload_prompt_only": False,
+            "spec_name": "CpuEngineSpec",
+            "spec_module_path": "perf.offloading",
+        },
+    }
+    yield ["--kv-transfer-config", json.dumps(config)]
 
 
 async def small_workload(url, seed):
-    summary = summarize(await run_workload(url, Workload(seed)))
-    return {"tok/s": summary.decode_tokens_per_second, "reuse": summary.reuse or 0}
+    run = await run_workload(url, Workload(seed))
+    summary = summarize(run)
+    return {
+        "tok/s": summary.decode_tokens_per_second,
+        "reuse": summary.reuse or 0,
+        REPLIES: [turn.reply for turns in run.turns for turn in turns],
+    }
 
 
 async def nothing_to_reuse(url, seed):
@@ -132,6 +155,12 @@ class Case:
     """Of each workload on an engine, with new prompts. One of a few seconds varies by a quarter."""
     has_worker_process: bool = True
     """As vLLM has on a CPU. With one GPU the scheduler's thread runs the model itself."""
+    counters: dict[str, Callable[[], dict]] = field(default_factory=dict)
+    """By arm: reads totals that only this arm has."""
+    checks_loads: bool = False
+    """Each connector must load tokens, and all arms must give the same replies."""
+    is_paced: bool = False
+    """Steps take a fixed time, so that their count doesn't follow the machine's speed."""
 
 
 CASES = {
@@ -180,6 +209,26 @@ CASES = {
             "kvresume": partial(kvresume, host_mib=20),
         },
     ),
+    "offloading": Case(
+        FULL,
+        [small_workload],
+        {
+            "vLLM alone": alone,
+            "vLLM's connector": partial(offloading, host_mib=1024),
+            "kvresume": partial(kvresume, host_mib=1024, disk=False),
+        },
+        checks_loads=True,
+    ),
+    "offloading-tight": Case(
+        FULL,
+        [small_workload],
+        {
+            "vLLM's connector, LRU": partial(offloading, host_mib=20),
+            "vLLM's connector, ARC": partial(offloading, host_mib=20, policy="arc"),
+            "kvresume": partial(kvresume, host_mib=20, disk=False),
+        },
+        checks_loads=True,
+    ),
     "smollm2": Case(
         SMOL,
         [long_contexts],
@@ -197,14 +246,14 @@ CASES = {
 def warmed_up(case, model, arm):
     with tempfile.TemporaryDirectory() as folder, arm(Path(folder)) as extra:
         flags = [*case.model.flags, "--enable-prefix-caching", *extra]
-        flags += ["--worker-cls", "perf.timed.TimedWorker"]
-        log, step_seconds = Path(folder, "engine.log"), Path(folder, "step-seconds")
-        environment = launch.ONE_CPU_THREAD | {STEP_SECONDS_FILE: str(step_seconds)}
+        flags += ["--worker-cls", f"perf.timed.{'Paced' if case.is_paced else 'Timed'}Worker"]
+        log, worker_sums = Path(folder, "engine.log"), Path(folder, "worker-sums")
+        environment = launch.ONE_CPU_THREAD | {WORKER_SUMS_FILE: str(worker_sums)}
         environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(case.has_worker_process))
         with launch.vllm_server(str(model), flags, log, environment) as server:
             warm_up = Workload(seed=-1, agents=2, turns=2, prompt_tokens=300)
             asyncio.run(run_workload(server.url, warm_up))
-            yield Server(server.url, server.process.pid, step_seconds)
+            yield Server(server.url, server.process.pid, worker_sums)
 
 
 def measure(case, model, names, seeds):
@@ -215,9 +264,17 @@ def measure(case, model, names, seeds):
             for name in names
         }
         for workload, seed in itertools.product(case.workloads, seeds):
+            replies = {}
             for name in rotated(names, seed):
                 with engines[name].running() as server:
-                    figures = profiled(server, partial(asyncio.run, workload(server.url, seed)))
+                    run = partial(asyncio.run, workload(server.url, seed))
+                    figures = profiled(server, run, case.counters.get(name, dict))
+                replies[name] = figures.pop(REPLIES, None)
+                if case.checks_loads:
+                    has_loaded = figures[LOADED_TOKENS] > 0
+                    require(has_loaded or case.arms[name] is alone, f"{name} loaded nothing")
+                    first = next(iter(replies))
+                    require(replies[name] == replies[first], f"{name} replies unlike {first}")
                 for figure, value in figures.items():
                     yield name, f"{figure}, {workload.__name__}", value
 

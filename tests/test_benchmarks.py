@@ -1,13 +1,17 @@
 """The benchmarks run at a small size, and their own checks raise if a run is invalid."""
 
 import gc
+from collections import namedtuple
 
+import numpy as np
 import pytest
 
-from perf import control, fleet, folder, lookups
+from perf import control, fleet, folder, lookups, steps
 from perf.admission import step_cost, throughput
+from perf.offloading import CopyWorker
 
 pytestmark = [pytest.mark.any_release, pytest.mark.slow]
+BlockIDs = namedtuple("BlockIDs", "block_ids")
 
 
 def test_step_cost_measures_each_arm(monkeypatch, log):
@@ -53,3 +57,40 @@ def test_control(monkeypatch, capsys):
     control.memory()
     printed = capsys.readouterr().out
     assert (printed.count("vLLM alone"), printed.count("after 24: ")) == (3, 1)
+
+
+def test_offloading_worker_brings_blocks_back_to_other_places():
+    pool = [np.random.default_rng(seed).integers(-128, 128, (6, 32), np.int8) for seed in (0, 1)]
+    before = [rows.copy() for rows in pool]
+    worker = CopyWorker(pool, num_chunks=3)
+    worker.submit_store(7, BlockIDs([4, 1]), BlockIDs([0, 2]))
+    for rows in pool:
+        rows[:] = 0
+    worker.submit_load(8, BlockIDs([2, 0]), BlockIDs([3, 5]))
+    for rows, original in zip(pool, before, strict=True):
+        assert (rows[[3, 5]] == original[[1, 4]]).all()
+        assert not rows[[0, 1, 2, 4]].any()
+    assert [(job.job_id, job.transfer_size) for job in worker.get_finished()] == [
+        (7, 128),
+        (8, 128),
+    ]
+    assert worker.get_finished() == []
+
+
+@pytest.mark.parametrize(
+    ("held", "our_steps", "expected"),
+    [
+        ([0, 0], [100, 200], ["met", "met"]),
+        ([0, 1], [110, 220], ["MISSED", "MISSED"]),
+        ([0, 0], [120, 190], ["met", "MISSED, within the noise"]),
+    ],
+)
+def test_verdicts_on_steps(held, our_steps, expected):
+    figures = {
+        steps.HELD: {steps.OURS: held},
+        steps.MODEL_STEPS: {steps.OURS: our_steps, steps.ALONE: [100, 200]},
+        steps.EMPTY_STEPS: {steps.OURS: [5, 6], steps.ALONE: [1, 2]},
+    }
+    results = {f"{figure}, agents_with_gaps": by_arm for figure, by_arm in figures.items()}
+    endings = [line.rpartition(": ")[2] for line in steps.verdicts(results)]
+    assert endings == [*expected, "11 against 3"]
