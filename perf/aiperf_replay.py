@@ -66,6 +66,7 @@ def replay(aiperf, url, model, traces, count):
             *("--endpoint-type", "chat", "--streaming", "--use-server-token-count"),
             *("--custom-dataset-type", "weka_trace", "--input-file", str(traces)),
             *("--no-fixed-schedule", "--use-think-time-only"),
+            *("--max-context-length", str(MODEL.max_tokens)),
             *("--inter-turn-delay-cap-seconds", "1", "--extra-inputs", "ignore_eos:true"),
             *("--concurrency", str(count), "--conversation-num", str(count)),
             *("--session-header", "X-Session-ID", "--random-seed", "0", "--no-gpu-telemetry"),

@@ -44,7 +44,11 @@ async def agents_with_gaps(url, seed):
             return turns
 
         by_agent = await all_of([converse(index) for index in range(load.agents)])
-    return {"reuse": reuse_of([turn for turns in by_agent for turn in turns[1:]])}
+    later = [turn for turns in by_agent for turn in turns[1:]]
+    return {
+        "reuse": reuse_of(later),
+        "mean seconds of a later turn": statistics.fmean(turn.seconds for turn in later),
+    }
 
 
 def count_held(status_port):
