@@ -161,6 +161,8 @@ class Case:
     """Each connector must load tokens, and all arms must give the same replies."""
     is_paced: bool = False
     """Steps take a fixed time, so that their count doesn't follow the machine's speed."""
+    rotates_arms: bool = True
+    """If not, no engine has two runs in a row, so a run's agents are long gone by the next."""
 
 
 CASES = {
@@ -265,7 +267,7 @@ def measure(case, model, names, seeds):
         }
         for workload, seed in itertools.product(case.workloads, seeds):
             replies = {}
-            for name in rotated(names, seed):
+            for name in rotated(names, seed * case.rotates_arms):
                 with engines[name].running() as server:
                     run = partial(asyncio.run, workload(server.url, seed))
                     figures = profiled(server, run, case.counters.get(name, dict))

@@ -99,6 +99,7 @@ def main():
         runs=options.runs,
         counters={OURS: partial(count_held, status_port)},
         is_paced=not options.unpaced,
+        rotates_arms=False,
     )
     results = engines.compare(case, options.rounds)
     engines.show(results)
