@@ -215,7 +215,6 @@ CASES = {
         FULL,
         [small_workload],
         {
-            "vLLM alone": alone,
             "vLLM's connector": partial(offloading, host_mib=1024),
             "kvresume": partial(kvresume, host_mib=1024, disk=False),
         },
@@ -273,8 +272,7 @@ def measure(case, model, names, seeds):
                     figures = profiled(server, run, case.counters.get(name, dict))
                 replies[name] = figures.pop(REPLIES, None)
                 if case.checks_loads:
-                    has_loaded = figures[LOADED_TOKENS] > 0
-                    require(has_loaded or case.arms[name] is alone, f"{name} loaded nothing")
+                    require(figures[LOADED_TOKENS], f"{name} loaded nothing")
                     first = next(iter(replies))
                     require(replies[name] == replies[first], f"{name} replies unlike {first}")
                 for figure, value in figures.items():
