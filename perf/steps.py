@@ -22,12 +22,13 @@ from kvresume.tools.bench.report import reuse_of
 from kvresume.tools.client import connect
 from perf import engines
 from perf.figures import require
-from perf.usage import EMPTY_STEPS, MODEL_STEPS
+from perf.usage import EMPTY_STEPS, LATE_SECONDS, MODEL_STEPS
 
 AGENTS = 16
 GAP_SECONDS = (0.5, 1.5)
 POOL_BLOCKS = 240
 MAX_STEPS_RATIO = 1.02
+MAX_LATE_SHARE = 0.02
 ALONE, OURS = "vLLM alone", "kvresume"
 HELD = "requests held back"
 
@@ -66,14 +67,16 @@ def ratio_of_sums(ours, theirs):
 
 def verdicts(results):
     """Yields a line for each target, and one for the steps in which the model doesn't run."""
-    held, steps, empty = (
+    held, steps, empty, late, seconds = (
         results[f"{figure}, {agents_with_gaps.__name__}"]
-        for figure in (HELD, MODEL_STEPS, EMPTY_STEPS)
+        for figure in (HELD, MODEL_STEPS, EMPTY_STEPS, LATE_SECONDS, "seconds")
     )
     yield f"{HELD}: {sum(held[OURS]):.0f}, target 0: {'MISSED' if any(held[OURS]) else 'met'}"
     ratio, error = ratio_of_sums(steps[OURS], steps[ALONE])
     verdict = "met" if ratio <= MAX_STEPS_RATIO else "MISSED"
-    if abs(ratio - MAX_STEPS_RATIO) < 2 * error:
+    if any(sum(late[arm]) > MAX_LATE_SHARE * sum(seconds[arm]) for arm in (OURS, ALONE)):
+        verdict += ", but the machine was too busy to keep the pace"
+    elif abs(ratio - MAX_STEPS_RATIO) < 2 * error:
         verdict += ", within the noise"
     yield (
         f"{MODEL_STEPS}: {sum(steps[OURS]):,.0f} against {sum(steps[ALONE]):,.0f}, "

@@ -78,18 +78,21 @@ def test_offloading_worker_brings_blocks_back_to_other_places():
 
 
 @pytest.mark.parametrize(
-    ("held", "our_steps", "expected"),
+    ("held", "our_steps", "late", "expected"),
     [
-        ([0, 0], [100, 200], ["met", "met"]),
-        ([0, 1], [110, 220], ["MISSED", "MISSED"]),
-        ([0, 0], [120, 190], ["met", "MISSED, within the noise"]),
+        ([0, 0], [100, 200], 0, ["met", "met"]),
+        ([0, 1], [110, 220], 0, ["MISSED", "MISSED"]),
+        ([0, 0], [120, 190], 0, ["met", "MISSED, within the noise"]),
+        ([0, 0], [100, 200], 3, ["met", "met, but the machine was too busy to keep the pace"]),
     ],
 )
-def test_verdicts_on_steps(held, our_steps, expected):
+def test_verdicts_on_steps(held, our_steps, late, expected):
     figures = {
         steps.HELD: {steps.OURS: held},
         steps.MODEL_STEPS: {steps.OURS: our_steps, steps.ALONE: [100, 200]},
         steps.EMPTY_STEPS: {steps.OURS: [5, 6], steps.ALONE: [1, 2]},
+        steps.LATE_SECONDS: {steps.OURS: [0, late], steps.ALONE: [0, 0]},
+        "seconds": {steps.OURS: [20, 20], steps.ALONE: [20, 20]},
     }
     results = {f"{figure}, agents_with_gaps": by_arm for figure, by_arm in figures.items()}
     endings = [line.rpartition(": ")[2] for line in steps.verdicts(results)]
