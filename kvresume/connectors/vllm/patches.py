@@ -47,7 +47,8 @@ CHUNK_CLIPPERS = tuple(
     f"{name}(request, num_computed_tokens, num_new_tokens)"
     for name in ("_clip_prefill_chunk_end", "_reserve_prefill_lookahead")  # by release
 )
-PASS_START = "new_step_starts()"
+COORDINATOR = "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator"
+BLOCK_RELEASER = "remove_skipped_blocks(request_id, ...)"
 SERVING = "vllm.entrypoints.generate.base.serving:GenerateBaseServing"
 FOR_SESSION_IDS = (
     "_get_session_id(request, raw_request)",
@@ -208,14 +209,14 @@ class Patches:
         _patch_class(scheduler_class, CHUNK_SPLITTER.partition("(")[0], _split_chunk)
         _patch_class(scheduler_class, clipper, _clip_chunk)
 
-    def watch_passes(self, manager: "Manager", starts: Callable[[], None]) -> None:
-        """vLLM frees a reply's earlier states in a pass, before it tells a connector of it."""
+    def watch_releases(self, manager: "Manager", before: Callable[[str], None]) -> None:
+        """vLLM frees a request's earlier states and windows without telling a connector."""
 
-        def new_step_starts() -> None:
-            start()
-            self._guarded(starts)
+        def remove_skipped_blocks(request_id: str, *arguments: Any, **options: Any) -> Any:
+            self._guarded(before, request_id)
+            return remove(request_id, *arguments, **options)
 
-        start = self._replace(manager, "new_step_starts", new_step_starts)
+        remove = self._replace(manager.coordinator, "remove_skipped_blocks", remove_skipped_blocks)
 
     def _tokens_to_stop(self, request: "Request", start_tokens: int, chunk_tokens: int) -> int:
         stop = self._next_stop(request, start_tokens) if self._next_stop else None

@@ -8,7 +8,7 @@ from kvresume.bridge.layout import Kind, Tables
 from kvresume.bridge.request import Request
 from kvresume.connectors.vllm import compat, protocols, replay, support
 from kvresume.connectors.vllm.new_blocks import NewBlocks
-from kvresume.connectors.vllm.patches import MANAGER, PASS_START, Patches
+from kvresume.connectors.vllm.patches import BLOCK_RELEASER, COORDINATOR, Patches
 from kvresume.connectors.vllm.prompts import prompt_of
 from kvresume.connectors.vllm.protocols import Blocks, Step
 from kvresume.connectors.vllm.startup import EngineInfo
@@ -56,8 +56,12 @@ class Progress:
             and support.has_chunk_splitter(self._scheduler_class)
         ):
             patches.realign(self._scheduler_class, states[0].block_tokens)
-        if self._manager and _loses_reply_edges(engine) and support.has(MANAGER, PASS_START):
-            patches.watch_passes(self._manager, self._follow_replies)
+        if (
+            self._manager
+            and _loses_reply_edges(engine)
+            and support.has(COORDINATOR, BLOCK_RELEASER)
+        ):
+            patches.watch_releases(self._manager, self._follow_reply)
 
     def arrived(self, request: Request) -> None:
         """An engine that never needs a stop is spared that patch, which every step would run."""
@@ -117,15 +121,15 @@ class Progress:
                 blocks = manager.get_blocks(request.id) if manager else self.prefilling[request]
                 self.save(request, cut, blocks.get_block_ids(), chunk.end)
 
-    def _follow_replies(self) -> None:
+    def _follow_reply(self, request_id: str) -> None:
+        request = self._bridge.requests.get(request_id)
+        if request is None or request.handle.status.name == "FINISHED_ERROR":
+            return
         assert self._manager
-        for request in self._bridge.requests.values():
-            if request.run and request.handle.status.name == "RUNNING":
-                kv_tokens = compat.tokens_with_kv(request.handle)
-                if cut := self._bridge.checkpoints.in_reply(request, kv_tokens):
-                    tables = self._manager.get_blocks(request.id).get_block_ids()
-                    self.save(request, cut, tables, request.handle.num_computed_tokens)
-        self._flush()
+        if cut := self._bridge.checkpoints.in_reply(request, compat.tokens_with_kv(request.handle)):
+            tables = self._manager.get_blocks(request_id).get_block_ids()
+            self.save(request, cut, tables, request.handle.num_computed_tokens)
+            self._flush()
 
 
 def _loses_reply_edges(engine: EngineInfo) -> bool:
