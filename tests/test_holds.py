@@ -150,3 +150,22 @@ def test_cold_waiter_does_not_keep_others_from_making_way_for_a_warm_one(tight):
     engine.run_until(lambda: fronts)
     make_room()
     assert fronts[0] == warm.request_id
+
+
+@pytest.mark.parametrize(("blocks", "tail_tokens"), [(120, 0), (40, 2)], ids=["small", "large"])
+def test_busy_engine_waits_for_a_tail_only_if_the_store_outlasts_the_pool(
+    tight, blocks, tail_tokens
+):
+    engine = tight(MEMORY, blocks=blocks)
+    talk = Talk(engine, 5, 1)
+    talk.send()
+    engine.drain()
+    running = Talk(engine, 2, 2).send(reply=40)
+    engine.run_until(lambda: running.num_output_tokens)
+    gate = engine.gate(engine.directory, "lookup")
+    request = talk.send()
+    engine.step(3)
+    gate.open()
+    engine.run_until(request.is_finished, limit=12)
+    assert engine.cached(request) == 64 + tail_tokens
+    assert engine.status["recomputed"]["cheaper_to_recompute"] == 2 - tail_tokens

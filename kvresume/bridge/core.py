@@ -137,9 +137,17 @@ class Bridge:
             make_way_seconds=setup.make_way_seconds,
             wait_limit=self.wait_limit,
         )
-        self.admission = Admission(self.restores, self.queue, fairness, outbox, counters)
+        self.admission = Admission(
+            self.restores, self.queue, fairness, outbox, counters, self._spare_tail_tokens
+        )
         evicted = Reason.EVICTED_FROM_STORE if setup.store_is_lasting else Reason.EVICTED_FROM_HOST
         self._explainer = Explainer(layout, history, counters, evicted)
+
+    def _spare_tail_tokens(self) -> int:
+        """A store that is smaller than the pool has seldom kept what the GPU's cache lacks."""
+        layout, is_small = self._setup.layout, self._setup.store_blocks() < self._setup.pool_blocks
+        is_spare = is_small and layout.resumes_anywhere and self._setup.enforce_admission
+        return min(layout.boundary_tokens, MIN_PREFILL_TOKENS) if is_spare else 0
 
     # A request's life.
 

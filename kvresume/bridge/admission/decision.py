@@ -6,6 +6,7 @@ waits that no poll shows: behind a request that the engine can't skip, and after
 replies have grown into the rest of the prompt's room.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -75,7 +76,11 @@ class Admission:
         fairness: Fairness,
         outbox: Outbox,
         counters: Counters,
+        spare_tail_tokens: Callable[[], int],
     ) -> None:
+        """A GPU hit that lacks fewer than ``spare_tail_tokens`` isn't worth a step's wait."""
+        self._spare_tail_tokens = spare_tail_tokens
+        self._is_busy = False
         self._restores = restores
         self._queue = queue
         self.fairness = fairness
@@ -132,7 +137,10 @@ class Admission:
         queue, restores = self._queue, self._restores
         # The directory hasn't answered, and could have more than the GPU has.
         if restore.state in UNANSWERED and restore.local_tokens < restore.max_tokens:
-            return False
+            if not self._lacks_only_a_tail(restore):
+                return False
+            known_tokens = min(restore.request.conversation.known_tokens, restore.max_tokens)
+            restore.miss(Reason.CHEAPER_TO_RECOMPUTE, known_tokens)
         if restore.state is State.RESERVED:
             if restore.missing_tokens:
                 return self._can_take_blocks(restore)
@@ -162,6 +170,13 @@ class Admission:
             return False
         restores.reserve(restore)
         return self._can_take_blocks(restore)
+
+    def _lacks_only_a_tail(self, restore: Restore) -> bool:
+        conversation = restore.request.conversation
+        if not (self._is_busy and conversation.turn and restore.local_tokens):
+            return False
+        lacking_tokens = conversation.known_tokens - restore.local_tokens
+        return not conversation.hints.read_from and 0 <= lacking_tokens < self._spare_tail_tokens()
 
     def _has_room(self, restore: Restore, capacity: Capacity | None, now: float) -> bool:
         """A request with nothing to restore comes without its ``capacity``."""
@@ -257,6 +272,7 @@ class Admission:
     def end_pass(self, now: float, *, is_idle: bool) -> bool:
         """Return True if some request is held up for lack of blocks."""
         queue, blocker, is_blocked = self._queue, self._pass.blocker, False
+        self._is_busy = not is_idle
         if blocker:  # the engine ends its pass at a request that doesn't fit, and polls no more
             capacity = queue.measure(blocker) if queue.enforces else None
             is_blocked = not (capacity and capacity.granted)
