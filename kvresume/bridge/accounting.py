@@ -54,6 +54,16 @@ class TokenSources:
 
 
 @dataclass
+class PrefillEstimate:
+    """What prefill would have taken for the restored tokens, and took for the recomputed ones."""
+
+    saved_seconds: float = 0.0
+    lost_seconds: float = 0.0
+    tokens_per_second: float | None = None
+    """The latest rate. None until one is measured, and the seconds are 0 until then."""
+
+
+@dataclass
 class Counters:
     """No dict gains a key after creation, so another thread can copy them at any time."""
 
@@ -72,5 +82,6 @@ class Counters:
     preempted_tokens: int = 0
     decisions: dict[Mechanism, int] = field(default_factory=lambda: dict.fromkeys(Mechanism, 0))
     tokens: TokenSources = field(default_factory=TokenSources)
+    prefill_estimate: PrefillEstimate = field(default_factory=PrefillEstimate)
     recomputed: dict[Reason, int] = field(default_factory=lambda: dict.fromkeys(Reason, 0))
     saves: dict[SaveOutcome, int] = field(default_factory=lambda: dict.fromkeys(SaveOutcome, 0))

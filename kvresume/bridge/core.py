@@ -17,6 +17,7 @@ from kvresume.bridge.conversations import Conversations
 from kvresume.bridge.costs import MIN_PREFILL_TOKENS, EngineCosts
 from kvresume.bridge.explain.explainer import Explainer
 from kvresume.bridge.explain.history import History, Record
+from kvresume.bridge.explain.prefill import PrefillEstimator
 from kvresume.bridge.hints import Hints
 from kvresume.bridge.keys import Prompt
 from kvresume.bridge.layout import Layout
@@ -142,6 +143,7 @@ class Bridge:
         )
         evicted = Reason.EVICTED_FROM_STORE if setup.store_is_lasting else Reason.EVICTED_FROM_HOST
         self._explainer = Explainer(layout, history, counters, evicted)
+        self._estimator = PrefillEstimator(self.costs, counters)
 
     def _spare_tail_tokens(self) -> int:
         """A store that is smaller than the pool has seldom kept what the GPU's cache lacks."""
@@ -218,6 +220,8 @@ class Bridge:
 
     def first_token(self, request: Request, now: float) -> None:
         """Time the prefill from its admission, under whatever else the engine was running."""
+        self._outbox.explain(request.record.gave_token, now)
+        self._outbox.explain(self._estimator.update, now)
         if (run := request.run) and run.prefill_tokens >= MIN_PREFILL_TOKENS:
             self.restores.prefill_cost.measured(run.prefill_tokens, now - run.admitted_at)
 
@@ -242,6 +246,7 @@ class Bridge:
         self._counters.generated_tokens += len(ending.reply)
         explain, record = self._outbox.explain, request.record
         explain(self._explainer.ended, record, ending.reply, ending.kv_tokens, now)
+        explain(self._estimator.update, now)
         if request.forecast.reply_trim_tokens is None:
             explain(record.reply_skipped)
         is_wanted = self._setup.can_capture_before_reuse and self.queue.since

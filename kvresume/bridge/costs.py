@@ -55,12 +55,20 @@ class EngineCosts:
         self._replies.append(max(seconds - prompt_seconds, 0) * pool_share)
 
     def prefill_seconds(self, num_tokens: int) -> float:
-        """By the median token, so that a pause or a compilation changes nothing."""
-        if self._token_seconds is None and self._steps:
-            steps = sorted((seconds / count, count) for seconds, count in self._steps)
-            counts = list(itertools.accumulate(count for _, count in steps))
-            self._token_seconds = steps[bisect.bisect_left(counts, counts[-1] / 2)][0]
+        if self._token_seconds is None:
+            self._token_seconds = self.token_seconds()
         return num_tokens * (self._token_seconds or 0)
+
+    def token_seconds(self, min_steps: int = 1) -> float | None:
+        """The median prompt token's time, so that a pause or a compilation changes nothing.
+
+        Returns None until ``min_steps`` steps were timed. Safe to call from another thread.
+        """
+        steps = sorted((seconds / count, count) for seconds, count in list(self._steps))
+        if len(steps) < min_steps:
+            return None
+        counts = list(itertools.accumulate(count for _, count in steps))
+        return steps[bisect.bisect_left(counts, counts[-1] / 2)][0]
 
     @property
     def reply_seconds(self) -> float:

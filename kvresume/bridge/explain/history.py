@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvresume.bridge.accounting import SaveOutcome, TokenSources
 from kvresume.bridge.conversations import Conversation
+from kvresume.bridge.keys import conversation_name
 from kvresume.bridge.reasons import ADVICE, Span
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ class Record:
     prompt_tokens: int
     arrived_at: float
     events: list[tuple[float, str, str]] = field(default_factory=list)
+    first_at: dict[str, float] = field(default_factory=dict)
+    """When each kind of event first happened, which a long timeline may have dropped."""
     state: str = "queued"
     session_id: str | None = None
     tokens: TokenSources | None = None
@@ -58,6 +61,10 @@ class Record:
         if len(self.events) == MAX_EVENTS:
             del self.events[MAX_EVENTS // 2]  # its start and its end say the most
         self.events.append((now, event, detail))
+        self.first_at.setdefault(event, now)
+
+    def gave_token(self, now: float) -> None:
+        self.first_at.setdefault("token", now)
 
     def save_began(self) -> None:
         self.saved.num_pending += 1
@@ -92,6 +99,9 @@ class Record:
             "turn": self.turn + 1,
             "state": self.state,
             "age_seconds": round(now - self.arrived_at, 3),
+            "admitted_seconds": self._seconds_until("admitted"),
+            "first_token_seconds": self._seconds_until("token"),
+            "ended_seconds": self._seconds_until(self.state),  # only an end is also an event
             "prompt_tokens": self.prompt_tokens,
             "tokens": self.tokens and asdict(self.tokens),
             "recomputed": [asdict(span) | {"advice": ADVICE[span.reason]} for span in self.spans],
@@ -104,6 +114,10 @@ class Record:
         ]
         return self.brief(now) | {"timeline": timeline}
 
+    def _seconds_until(self, event: str) -> float | None:
+        at = self.first_at.get(event)
+        return None if at is None else round(at - self.arrived_at, 4)
+
 
 class History:
     """The latest records. The explaining thread writes them, and any thread may read them."""
@@ -114,11 +128,26 @@ class History:
         """Each admitted request's seconds by phase, until the metrics take them."""
 
     def explain(self, client_id: str, now: float) -> list[dict[str, Any]]:
-        """vLLM adds a choice's number, the API's prefix, a prompt's number and random digits."""
+        """The requests with that id, or else all turns of the conversations with that name."""
+        # vLLM adds a choice's number, the API's prefix, a prompt's number and random digits.
         wanted = re.escape(client_id[:MAX_ID_CHARACTERS])
         pattern = re.compile(rf"(\d+_)?(chatcmpl-|cmpl-)?{wanted}([-_]\d{{1,5}})?(-[0-9a-f]{{8}})?")
         found = [record for record in list(self.records) if pattern.fullmatch(record.request_id)]
-        return [record.explain(now) for record in found[-MAX_LISTED:]]
+        return [record.explain(now) for record in found or self.find(conversation=client_id)]
+
+    def find(self, *, conversation: str = "", reason: str = "", text: str = "") -> list[Record]:
+        """The records that meet any condition given, oldest first.
+
+        ``text`` is a part of a request's id or of its conversation's name, in either case.
+        """
+        name, text = conversation_name(conversation), text.casefold()
+        return [
+            record
+            for record in list(self.records)
+            if record.conversation.name == name
+            or (reason and any(span.reason == reason for span in record.spans))
+            or (text and text in f"{record.request_id}\n{record.conversation.name}".casefold())
+        ]
 
     def latest(self, now: float) -> dict[str, Any]:
         conversations: dict[str | int, Record] = {}
