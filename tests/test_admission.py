@@ -334,7 +334,10 @@ class TestWaitReports:
         assert engine.status["waiting"] == [
             {
                 "request_id": request.request_id,
+                "conversation": engine.side.bridge.requests[request.request_id].conversation.name,
                 "for": "gpu_capacity",
+                "awaits": "GPU blocks: it needs 7, and the pool has 3 free",
+                "behind": None,
                 "seconds": 65,
                 "restore_tokens": STORED,
                 "detail": "3 blocks free, 7 needed",

@@ -130,6 +130,10 @@ class Wait:
     detail: str
     since: float
     logged_at: float
+    pass_number: int = 0
+    """The engine's last pass through the queue in which it was refused."""
+    needed_blocks: int | None = None
+    """As last measured."""
 
 
 @dataclass(eq=False, slots=True)

@@ -117,7 +117,9 @@ class Admission:
         overdue = self.fairness.overdue_waiter(restore, now)
         if may_fit and not (overdue and Mechanism.BARRIER in restore.counted):
             return None
-        if overdue and restore.wait and restore.wait.refusal.waits_for is not overdue:
+        assert restore.wait
+        restore.wait.pass_number = self._queue.num_passes + 1
+        if overdue and restore.wait.refusal.waits_for is not overdue:
             restore.wait.refusal = _overdue(waits_for=overdue)
         if not overdue:
             self._lacks_room(restore, now)
@@ -214,10 +216,11 @@ class Admission:
         elif refusal.cause is Cause.COPIES:
             detail = f"{self._restores.num_copies} in flight, of at most {MAX_COPIES}"
         else:
-            detail = self._shortage(restore, capacity, refusal)
+            capacity = (capacity or self._queue.measure(restore)) if self._queue.enforces else None
+            detail = self._shortage(capacity, refusal)
             if not refusal.waits_for:
                 self._lacks_room(restore, now)
-        self._queue.wait(restore, refusal, detail, now)
+        self._queue.wait(restore, refusal, detail, now, capacity)
 
     def _lacks_room(self, restore: Restore, now: float) -> None:
         """Room that was kept for a waiter which would then be held back would just be lost."""
@@ -227,9 +230,9 @@ class Admission:
             else:
                 self._pass.front = restore
 
-    def _shortage(self, restore: Restore, capacity: Capacity | None, refusal: Refusal) -> str:
+    def _shortage(self, capacity: Capacity | None, refusal: Refusal) -> str:
         text = "the engine has no blocks for it yet"
-        if self._queue.enforces and (capacity := capacity or self._queue.measure(restore)):
+        if capacity:
             text = f"{capacity.free_blocks} blocks free, {capacity.needed_blocks} needed"
         if self._pass.kept_blocks:
             text += f"; {self._pass.kept_blocks} are kept for restores that are about to start"
@@ -287,6 +290,7 @@ class Admission:
             else:
                 self._refuse(restore, _NO_ROOM, None, now)
         restores = self._restores
+        queue.num_passes += self._settled is None
         if self.fairness.end_pass(is_idle=is_idle and not restores.num_copies):
             self.invalidate()
         ended, self._pass = self._pass, Pass()
@@ -327,5 +331,5 @@ class Admission:
             self.invalidate()
         for restore, wait in self._queue.due_for_log(now):
             if self._queue.enforces and wait.refusal.cause is Cause.GPU_CAPACITY:
-                wait.detail = self._shortage(restore, None, wait.refusal)
+                wait.detail = self._shortage(self._queue.measure(restore), wait.refusal)
             self._queue.log(restore, wait, now)

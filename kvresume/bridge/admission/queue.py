@@ -1,10 +1,9 @@
-"""The admission queue: who waits, since when and for what, as the log and the status tell it."""
+"""The admission queue: who waits, since when and for what, as the log tells it."""
 
 import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from kvresume.bridge.accounting import Counters
 from kvresume.bridge.admission import Capacity, RestoreAdmission
@@ -22,7 +21,7 @@ _AWAITED = {
 
 
 class Queue:
-    """For the scheduler's thread, except for ``waiters``."""
+    """For the scheduler's thread. ``waiters.py`` reads it from the status thread."""
 
     def __init__(
         self, api: RestoreAdmission | None, outbox: Outbox, counters: Counters, *, enforce: bool
@@ -34,6 +33,8 @@ class Queue:
         self._counters = counters
         self.since: dict[Restore, float] = {}
         """When each was first refused, oldest first. One whose load fails keeps its place."""
+        self.num_passes = 0
+        """The passes that have ended, without those for which an earlier one stood."""
 
     def oldest(self, count: int) -> Iterator[Restore]:
         return itertools.islice(self.since, count)
@@ -45,7 +46,14 @@ class Queue:
             restore.request.id, restore.selected_tokens, reserve_admission=reserve
         )
 
-    def wait(self, restore: Restore, refusal: Refusal, detail: str, now: float) -> None:
+    def wait(
+        self,
+        restore: Restore,
+        refusal: Refusal,
+        detail: str,
+        now: float,
+        capacity: Capacity | None = None,
+    ) -> None:
         """Start or update a wait. It lives on the restore, and ends when that moves on."""
         self.since.setdefault(restore, now)
         if restore.state in UNANSWERED:
@@ -56,10 +64,10 @@ class Queue:
             self._outbox.explain(restore.request.record.note, now, "wait", text)
         if wait is None:
             self._counters.waits += 1
-            restore.wait = Wait(refusal, detail, since=now, logged_at=now)
-            self.log(restore, restore.wait, now)
-        else:
-            wait.refusal, wait.detail = refusal, detail
+            restore.wait = wait = Wait(refusal, detail, since=now, logged_at=now)
+            self.log(restore, wait, now)
+        wait.refusal, wait.detail, wait.pass_number = refusal, detail, self.num_passes + 1
+        wait.needed_blocks = capacity.needed_blocks if capacity else None
 
     def due_for_log(self, now: float) -> list[tuple[Restore, Wait]]:
         limit, oldest = now - LOG_SECONDS, self.oldest(MAX_REMINDED)
@@ -73,20 +81,6 @@ class Queue:
         )
         kind = "waiting" if now == wait.since else "still waiting"
         self._outbox.log.append(LogLine(logging.INFO, kind, text))
-
-    def waiters(self, now: float) -> list[dict[str, Any]]:
-        """Safe to call from another thread."""
-        return [
-            {
-                "request_id": restore.request.id,
-                "for": wait.refusal.cause,
-                "seconds": round(now - wait.since, 3),
-                "restore_tokens": restore.missing_tokens,
-                "detail": wait.detail,
-            }
-            for restore in list(self.since)
-            if (wait := restore.wait)
-        ]
 
     def num_waiting(self) -> Counter[Cause]:
         return Counter(restore.wait.refusal.cause for restore in self.since if restore.wait)

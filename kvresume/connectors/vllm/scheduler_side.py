@@ -11,6 +11,7 @@ from typing import Any
 from kvresume.bridge.accounting import SaveOutcome
 from kvresume.bridge.admission import RestoreAdmission
 from kvresume.bridge.admission.decision import Verdict
+from kvresume.bridge.admission.waiters import waiters
 from kvresume.bridge.checkpoints import Ending
 from kvresume.bridge.core import Bridge, Setup
 from kvresume.bridge.layout import Tables
@@ -322,13 +323,14 @@ class SchedulerSide:
         """Safe to call from another thread."""
         bridge, layout, pool = self.bridge, self._engine.layout, self._engine.pool
         num_blocks = pool.num_gpu_blocks - 1  # one stands for none
+        free_blocks = pool.get_num_free_blocks()
         return {
             "model": str(self._config.model_config.served_model_name),
             "gpu": {
-                "used_blocks": num_blocks - pool.get_num_free_blocks(),
+                "used_blocks": num_blocks - free_blocks,
                 "capacity_blocks": num_blocks,
             },
-            "waiting": bridge.queue.waiters(self._clock()),
+            "waiting": waiters(bridge.queue, free_blocks, self._clock()),
             "max_wait_seconds": round(bridge.wait_limit.max_seconds, 1),
             "reservations": bridge.queue.enforces,
             "copies_in_flight": bridge.restores.num_copies,
