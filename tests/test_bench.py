@@ -188,6 +188,7 @@ class ReasoningServer:
     def __init__(self, block_tokens=1):
         self.block_tokens, self.bodies, self.sequences = block_tokens, [], []
         self.saved_bytes, self.pending_bytes, self.cached_tokens = 5000, 0, 700
+        self.prefill_rate = 100
 
     async def chat(self, request):
         self.bodies.append(body := await request.json())
@@ -217,6 +218,11 @@ class ReasoningServer:
     async def status(self, _):
         tokens = {"gpu": 100, "host": 200, "store": self.cached_tokens - 300, "new": 12345}
         status = {"enabled": True, "saved_bytes": self.saved_bytes, "tokens": tokens}
+        status["prefill_estimate"] = {
+            "saved_seconds": self.cached_tokens / 100,
+            "lost_seconds": 3.0,
+            "tokens_per_second": self.prefill_rate,
+        }
         status["saves_pending"] = int(self.pending_bytes > 0)
         self.saved_bytes, self.pending_bytes = self.saved_bytes + self.pending_bytes, 0
         return web.json_response(status)
@@ -277,6 +283,18 @@ async def test_bytes_written_are_those_of_the_timed_run_alone(tmp_path, workload
     assert summary["written_bytes_per_reused_token"] == each
     await bench(server.chat, *arguments)
     assert f"per reused token</th><td>{each:,.0f}</td><td>n/a</td>" in report.read_text()
+
+
+async def test_prefill_estimates_are_those_of_the_timed_run_and_need_a_rate(tmp_path):
+    server, report = ReasoningServer(), tmp_path / "report.html"
+    arguments = "--json", "--report", str(report)
+    summary = json.loads((await bench(server.chat, *arguments, status=server.status)).stdout)
+    saved = summary["cached_tokens"] / 100
+    assert summary["estimated_prefill_saved_seconds"] == pytest.approx(saved)
+    assert summary["estimated_prefill_lost_seconds"] == 0
+    server.prefill_rate = None
+    await bench(server.chat, *arguments, status=server.status)
+    assert f"saved (estimate)</th><td>{saved:,.1f} s</td><td>n/a</td>" in report.read_text()
 
 
 async def test_engine_that_is_never_idle_still_gets_a_figure(monkeypatch):

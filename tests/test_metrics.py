@@ -12,14 +12,16 @@ from prometheus_client.parser import text_string_to_metric_families
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
 
 from tests.rig.engine import tokens
+from tests.rig.timed import ROOMY, measure_rate
 
 DASHBOARD = Path(__file__).parents[1] / "docs" / "grafana.json"
 
 
 @pytest.fixture
-def metered(start, monkeypatch):
+def metered(start, monkeypatch, request):
     """An engine, a call that scrapes it, and vLLM's summary for the log."""
-    engine, registry = start({"host_mode": "buffer"}), prometheus_client.CollectorRegistry()
+    engine = start({"host_mode": "buffer"}, **getattr(request, "param", {}))
+    registry = prometheus_client.CollectorRegistry()
     for kind in ("Gauge", "Counter", "Histogram"):
         create = partial(getattr(prometheus_client, kind), registry=registry)
         monkeypatch.setattr(KVConnectorProm, f"_{kind.lower()}_cls", create)
@@ -73,6 +75,19 @@ def test_metrics_are_current_when_the_engine_goes_idle(metered):
     lines = []
     summary.log(lambda text, *values: lines.append(text % values))
     assert "store tokens=32, recomputed tokens=71, new tokens=106" in lines[0]
+
+
+@pytest.mark.parametrize("metered", [ROOMY], indirect=True)
+def test_prefill_seconds_saved_and_lost(metered):
+    engine, scrape, _ = metered
+    measure_rate(engine, 100)
+    prompt = engine.stored_turn(tokens(100), session_id="talk")
+    prompt[40] = 7
+    engine.add(prompt, session_id="talk")
+    engine.drain()
+    name = "vllm:kvresume_estimated_prefill_seconds_total"
+    seconds = {x.labels["effect"]: x.value for x in scrape() if x.name == name}
+    assert seconds == pytest.approx({"saved": 0.32, "lost": 0.71})
 
 
 def test_dashboard_uses_every_metric_and_only_real_names_and_labels(metered):

@@ -37,6 +37,11 @@ COUNTERS = {
         "Prompt tokens by source.", "source", ("gpu", "host", "store", "recomputed", "new")
     ),
     "recomputed_tokens": Metric("Recomputed prompt tokens by reason.", "reason", (*Reason,)),
+    "estimated_prefill_seconds": Metric(
+        "Prefill time that restores saved and recomputes lost, estimated from the measured rate.",
+        "effect",
+        ("saved", "lost"),
+    ),
     "preempted_tokens": Metric("Tokens computed again after a preemption."),
     "restores": Metric("Requests whose pages were loaded."),
     "waits": Metric("Waits that requests have started."),
@@ -86,7 +91,7 @@ class Meter:
     def __init__(self, counters: Counters, history: History) -> None:
         self._counters = counters
         self._history = history
-        self._sent: dict[tuple[str, str], int] = {}
+        self._sent: dict[tuple[str, str], float] = {}
         self.due = -math.inf
 
     def take(self, now: float, side: "SchedulerSide | None") -> Stats:
@@ -135,9 +140,11 @@ class PromMetrics(KVConnectorPromMetrics):
 
 def _totals(counters: Counters) -> dict[str, Any]:
     plain = ("preempted_tokens", "restores", "waits", "saved_bytes")
+    prefill = counters.prefill_estimate
     return {name: {"": getattr(counters, name)} for name in plain} | {
         "prompt_tokens": vars(counters.tokens) | {"recomputed": sum(counters.recomputed.values())},
         "recomputed_tokens": counters.recomputed,
+        "estimated_prefill_seconds": {"saved": prefill.saved_seconds, "lost": prefill.lost_seconds},
         "checkpoints": counters.saves,
     }
 

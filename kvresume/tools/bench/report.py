@@ -28,6 +28,8 @@ class Summary:
     reuse: float | None
     worst_shortfall_tokens: int | None
     written_bytes_per_reused_token: float | None
+    estimated_prefill_saved_seconds: float | None
+    estimated_prefill_lost_seconds: float | None
     later_turns: int
     later_turns_with_hit: int | None
     later_turns_with_restore: int | None
@@ -60,6 +62,8 @@ def summarize(run: Run) -> Summary:
         reuse=reuse_of(later_turns) if has_cached else None,
         worst_shortfall_tokens=max(shortfalls, default=None) if has_cached else None,
         written_bytes_per_reused_token=run.writes.bytes_per_reused_token if run.writes else None,
+        estimated_prefill_saved_seconds=run.writes.prefill_saved_seconds if run.writes else None,
+        estimated_prefill_lost_seconds=run.writes.prefill_lost_seconds if run.writes else None,
         later_turns=len(later_turns),
         later_turns_with_hit=sum(map(bool, cached)) if has_cached else None,
         later_turns_with_restore=(
@@ -78,12 +82,18 @@ def _count(number: float | None) -> str:
     return "n/a" if number is None else f"{number:,.0f}"
 
 
+def _seconds(seconds: float | None) -> str:
+    return "n/a" if seconds is None else f"{seconds:,.1f} s"
+
+
 ROWS: dict[str, Callable[[Summary], str]] = {
     "decode tok/s": lambda s: f"{s.decode_tokens_per_second:.1f}",
     "prompt tokens from cache": lambda s: _share(s.cached_tokens, s.prompt_tokens),
     "reuse": lambda s: "n/a" if s.reuse is None else f"{s.reuse:.3f}",
     "worst shortfall, in tokens": lambda s: _count(s.worst_shortfall_tokens),
     "bytes written per reused token": lambda s: _count(s.written_bytes_per_reused_token),
+    "prefill saved (estimate)": lambda s: _seconds(s.estimated_prefill_saved_seconds),
+    "prefill lost (estimate)": lambda s: _seconds(s.estimated_prefill_lost_seconds),
     "later turns with a hit": lambda s: _share(s.later_turns_with_hit, s.later_turns),
     "later turns with a restore": lambda s: _share(s.later_turns_with_restore, s.later_turns),
     "mean turn": lambda s: f"{s.mean_turn_seconds:.2f} s",
