@@ -213,7 +213,6 @@ def test_default_failure_policy_becomes_recompute(start):
     [
         ({"layers": layouts.unknown}, "is RSWA"),
         ({"edit": prefix_lm}, "non-causal attention"),
-        ({"edit": parallel(decode_context_parallel_size=2)}, "decode context parallelism"),
         ({"edit": parallel(prefill_context_parallel_size=2)}, "prefill context parallelism"),
         (
             {"layers": layouts.recurrent, "drafts": 2, "enable_prefix_caching": False},

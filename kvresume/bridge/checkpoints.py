@@ -177,7 +177,8 @@ class Checkpoints:
             return None
         states = chunk.states.get(num_tokens, {})
         # A step that starts inside a block and runs past it leaves the old state there.
-        is_stale = self._recurrent and num_tokens - size < chunk.start and num_tokens < chunk.end
+        is_stale = self._recurrent and num_tokens < chunk.end
+        is_stale = is_stale and num_tokens - layout.state_edge_tokens < chunk.start
         if not num_tokens % size and states.keys() == self._recurrent and not is_stale:
             return Cut(num_tokens, Tails.PINNED, states)
         is_wanted = point.needs_stop or point.role is Role.END

@@ -45,6 +45,8 @@ class Group:
     """Blocks beyond the last token's, for the states of speculative tokens."""
     gap_blocks: int = 0
     """The most null blocks in a row that the engine leaves between those that a request holds."""
+    shard_ranks: int = 1
+    """How many neighbouring ranks divide each block's tokens, under decode context parallelism."""
 
     @property
     def is_state(self) -> bool:
@@ -132,6 +134,16 @@ class Layout:
     def edge_tokens(self) -> int:
         """At multiples of this the engine can set a recurrent state aside, and a ring is spent."""
         return math.lcm(*(g.block_tokens for g in self.groups if g.kind is not Kind.RING))
+
+    @property
+    def state_edge_tokens(self) -> int:
+        """At multiples of this the engine ends a recurrent model's steps.
+
+        It is less than ``edge_tokens`` where ranks divide attention's blocks, but not a state's.
+        """
+        sizes = [group.block_tokens for group in self.groups if group.kind is Kind.RECURRENT]
+        is_sharded = any(group.shard_ranks > 1 for group in self.groups)
+        return math.lcm(*sizes) if sizes and is_sharded else self.edge_tokens
 
     @property
     def is_coarse(self) -> bool:

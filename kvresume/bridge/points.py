@@ -55,8 +55,13 @@ class Points:
 
     def branch(self, branch_tokens: int) -> list[Point]:
         """vLLM sets a state aside at the edge before a branch, as it does at a prompt's last."""
-        edge = branch_tokens - branch_tokens % self._layout.edge_tokens
-        return [Point(edge, Role.BRANCH)] if edge and not self._layout.resumes_anywhere else []
+        edge = branch_tokens - branch_tokens % self._layout.state_edge_tokens
+        return [self._edge(edge, Role.BRANCH)] if edge and not self._layout.resumes_anywhere else []
+
+    def _edge(self, num_tokens: int, role: Role) -> Point:
+        """vLLM ends a step there by itself. Inside an attention block, nothing else will do."""
+        is_inside = num_tokens % self._layout.edge_tokens > 0
+        return Point(num_tokens, role, needs_stop=is_inside and self.are_exact)
 
     def _end(self, prompt: Prompt, dropped_tokens: int) -> Point | None:
         num_tokens = len(prompt.tokens)
@@ -68,9 +73,9 @@ class Points:
         return self._at(prompt, num_tokens - dropped_tokens, Role.END)
 
     def _edges(self, prompt: Prompt, *, is_unsure: bool) -> Iterator[Point | None]:
-        layout, num_tokens, size = self._layout, len(prompt.tokens), self._layout.edge_tokens
+        layout, num_tokens, size = self._layout, len(prompt.tokens), self._layout.state_edge_tokens
         last = (num_tokens - 1) // size * size
-        yield Point(last, Role.EDGE)
+        yield self._edge(last, Role.EDGE)
         if layout.is_recurrent and not layout.is_exact:
             yield Point(last - size, Role.EDGE)  # with a drafter, vLLM may keep this one instead
         size = size if layout.needs_edges else min(size, layout.boundary_tokens)

@@ -86,6 +86,12 @@ def simulate(
     hybrid_ratio: Annotated[
         int, typer.Option(min=1, max=32, help="Such layers for each with full attention.")
     ] = Plan.hybrid_ratio,
+    dcp: Annotated[
+        int,
+        typer.Option(
+            "--decode-context-parallel-size", "--dcp", "-dcp", min=1, max=64, help="As in vLLM."
+        ),
+    ] = Plan.context_ranks,
     gpu_tokens: Annotated[
         int, typer.Option(min=64, max=10**8, help="The pool, as vLLM logs it at start-up.")
     ] = Plan.gpu_tokens,
@@ -131,6 +137,8 @@ def simulate(
         raise typer.BadParameter("give --overflow or --host-memory, not both")
     if window and state_size:
         raise typer.BadParameter("give --window or --state-size, not both")
+    if window and dcp > 1:
+        raise typer.BadParameter("vLLM has no decode context parallelism for a model with --window")
     limits = sorted({positive(one) or 0 for one in ttft_limit or ()})
     limits = limits or list(DEFAULT_LIMITS_SECONDS if report else ())
     if limits and not turns:
@@ -146,7 +154,8 @@ def simulate(
         max_wait_seconds=_max_wait(max_wait),
         bytes_per_token=token_bytes,
         copy_bytes_per_second=_size(copy_rate),
-        block_tokens=block_tokens_for(state_bytes, hybrid_ratio, token_bytes),
+        block_tokens=block_tokens_for(state_bytes, hybrid_ratio, token_bytes, dcp),
+        context_ranks=dcp,
         turns=turns,
         seed=seed,
         exact=exact,
@@ -191,12 +200,14 @@ def simulate(
 
 
 def _check_blocks(plan: Plan, *, has_disk: bool) -> None:
-    if plan.block_tokens > plan.chunk_tokens:
+    if (state_tokens := plan.block_tokens // plan.context_ranks) > plan.chunk_tokens:
         raise typer.BadParameter(
-            f"that state needs blocks of {plan.block_tokens} tokens, over {plan.chunk_tokens}"
+            f"that state needs blocks of {state_tokens} tokens, over {plan.chunk_tokens}"
         )
     if plan.is_hybrid and plan.max_request_tokens < plan.block_tokens:
         raise typer.BadParameter("the pool is too small for one request's windows or states")
+    if plan.context_ranks > 1:
+        _require_blocks("the pool", plan.gpu_tokens, plan)
     if has_disk:
         _require_blocks("the disk", plan.disk_tokens, plan)
 

@@ -37,6 +37,9 @@ class Plan:
     bytes_per_token: int = 128 * 2**10
     copy_bytes_per_second: float = 20e9
     block_tokens: int = 64
+    """Of attention, over all the ranks that divide it."""
+    context_ranks: int = 1
+    """The size of decode context parallelism."""
     chunk_tokens: int = 8192
     turns: int = 1500
     """The turns to measure under steady load. With 0, each conversation runs once, to its end."""
@@ -74,10 +77,13 @@ class Plan:
         return WARM_UP_TURNS_PER_AGENT * self.agents if self.turns else 0
 
 
-def block_tokens_for(state_bytes: int, hybrid_ratio: int, bytes_per_token: int) -> int:
+def block_tokens_for(
+    state_bytes: int, hybrid_ratio: int, bytes_per_token: int, context_ranks: int = 1
+) -> int:
     """vLLM enlarges its blocks until a page of attention is as large as a layer's state."""
-    least_bytes = hybrid_ratio * bytes_per_token * Plan.block_tokens
-    return max(-(-state_bytes // least_bytes), 1) * Plan.block_tokens
+    least_tokens = Plan.block_tokens * context_ranks
+    least_bytes = hybrid_ratio * bytes_per_token * least_tokens
+    return max(-(-state_bytes // least_bytes), 1) * least_tokens
 
 
 def live_tokens(traces: Sequence[Trace], agents: int) -> int:

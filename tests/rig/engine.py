@@ -46,6 +46,7 @@ class Engine(MaybeBesideOther):
         blocks=16,
         ranks=1,
         stages=1,
+        context_ranks=1,
         drafts=0,
         asynchronous=False,
         layout="LBNHC",
@@ -59,7 +60,7 @@ class Engine(MaybeBesideOther):
             ngram = {"method": "ngram", "num_speculative_tokens": drafts}
             arguments.setdefault("speculative_config", ngram)
         config = configs.engine_config(model, settings, **arguments)
-        configs.set_modes(config, ranks, stages, asynchronous)
+        configs.set_modes(config, ranks, stages, asynchronous, context_ranks)
         cache, rank_configs = configs.cache_configs(config, layers, blocks, layout)
         edit(config)
         resolved_layout = config.cache_config.get_resolved_kv_cache_layout()
@@ -75,7 +76,8 @@ class Engine(MaybeBesideOther):
         super().__init__(config, cache, None, clock)
         self.rank_caches = caches
         weights = (model / "model.safetensors").read_bytes()
-        layers = tensor_layers(caches, rank_configs, self.manager)
+        interleave = config.parallel_config.cp_kv_cache_interleave_size
+        layers = tensor_layers(caches, rank_configs, self.manager, interleave)
         self.model = TagModel(layers, self.manager, weights, drafts)
         handshakes = {
             divmod(i, ranks): w.get_handshake_metadata() for i, w in enumerate(self.workers)

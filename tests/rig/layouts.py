@@ -50,10 +50,10 @@ def _drafters_window(config):
     )
 
 
-def _ring(config):
+def _ring(config, **more):
     rows = POOL * (1 + -(-config.num_speculative_tokens * 2 // POOL))
     fields = {"block_size": rows, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
-    return layer("CircularBufferSpec", "CircularBufferManager", fields)
+    return layer("CircularBufferSpec", "CircularBufferManager", fields | more)
 
 
 def _state(config, **params):
@@ -109,6 +109,11 @@ def recurrent(config):
     return _named(_state(config), _state(config), attention(config))
 
 
+def recurrent_latent(config):
+    """As Kimi K3."""
+    return _named(_state(config), _state(config), _latent())
+
+
 def only_recurrent(config):
     return _named(_state(config), _state(config))
 
@@ -137,6 +142,17 @@ def ring(config):
 
 def mixture(config):
     return _named(_state(config), _window(), *ring(config).values())
+
+
+def sharded_mixture(config):
+    """As GLM-5.3-Flash, whose ring decode context parallelism leaves whole."""
+    *attention_layers, _ = ring(config).values()
+    return _named(_state(config), *attention_layers, _ring(config, dcp_sharded=False))
+
+
+def whole_window(config):
+    """With the window of a drafter that doesn't use decode context parallelism."""
+    return _named(_latent(), _window(dcp_sharded=False))
 
 
 def replayed(config):

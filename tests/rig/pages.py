@@ -3,6 +3,7 @@
 import zlib
 
 import torch
+from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
 from kvresume.connectors.vllm.compat import HAS_LAYER_CONFIGS
 
@@ -54,8 +55,9 @@ class Layer:
 
 
 class TensorLayer(Layer):
-    def __init__(self, rank, name, cache, manager, pool_tokens):
+    def __init__(self, rank, name, cache, manager, pool_tokens, interleave):
         super().__init__(name, manager, pool_tokens)
+        self.rank, self._interleave = rank, interleave
         self.cache = cache.view(torch.int32)  # block, head, row, content
         _, heads, self._rows, content = self.cache.shape
         salt = zlib.crc32(f"{rank} {name}".encode()) % 1000
@@ -98,21 +100,36 @@ class TensorLayer(Layer):
     def copy(self, source, target):
         self.cache[target] = self.cache[source]
 
+    def own_tokens(self, positions):
+        """Those that this rank holds, and each one's place among them, as vLLM's backends count."""
+        shards = self.manager.dcp_world_size
+        if shards == 1:
+            return positions, positions
+        before, after = (
+            get_dcp_local_seq_lens(count, shards, self.rank % shards, self._interleave).long()
+            for count in (positions, positions + 1)
+        )
+        return positions[before < after], before[before < after]
+
     def _places(self, table, tags, start, end):
         """Each row's block, its place there, and its right content."""
         positions = torch.arange(start, end)
         if self.kind == "CircularBuffer":
             blocks, rows = torch.full_like(positions, table[0]), positions % self._rows
         else:
-            size = self.manager.block_size
+            size = _rank_block_tokens(self.manager)
             pooled = size // self._rows  # a row is written with the last of its tokens
-            positions = positions[positions % pooled == pooled - 1]
-            blocks, rows = torch.tensor(table)[positions // size], positions % size // pooled
+            positions, own = self.own_tokens(positions[positions % pooled == pooled - 1])
+            blocks, rows = torch.tensor(table)[own // size], own % size // pooled
         values = self._pattern + torch.tensor(tags, dtype=torch.int32)[positions, None, None]
         return blocks, rows, values
 
 
-def tensor_layers(rank_caches, rank_configs, manager):
+def _rank_block_tokens(manager):
+    return manager.block_size // manager.dcp_world_size
+
+
+def tensor_layers(rank_caches, rank_configs, manager, interleave):
     managers = manager.coordinator.single_type_managers
     owners = {
         name: owner
@@ -121,12 +138,12 @@ def tensor_layers(rank_caches, rank_configs, manager):
         for name in group.layer_names
     }
     pool_tokens = max(
-        1 if type(owners[name]).__name__ == "MambaManager" else owners[name].block_size // rows
+        1 if type(owner).__name__ == "MambaManager" else _rank_block_tokens(owner) // rows
         for caches in rank_caches
-        for name, rows in ((name, cache.shape[2]) for name, cache in caches.items())
+        for owner, rows in ((owners[name], cache.shape[2]) for name, cache in caches.items())
     )
     return [
-        TensorLayer(rank, name, cache, owners[name], pool_tokens)
+        TensorLayer(rank, name, cache, owners[name], pool_tokens, interleave)
         for rank, caches in enumerate(rank_caches)
         for name, cache in caches.items()
     ]

@@ -69,8 +69,31 @@ def layer_format(spec: Any) -> str:
 
 
 def is_replicated(spec: Any) -> bool:
-    """A latent page has no heads to divide, so each tensor-parallel rank computes all of it."""
+    """A latent page has no heads to divide, so the ranks that hold a token compute the same."""
     return type(spec).__name__ in _LATENT_SPECS
+
+
+def shard_ranks(vllm_config: Config, spec: Any) -> int:
+    """How many ranks divide a block's tokens, for a group or for one layer's spec."""
+    context_ranks: int = vllm_config.parallel_config.decode_context_parallel_size
+    return context_ranks if context_ranks > 1 and spec.dcp_sharded else 1
+
+
+def ranks_with_same_tokens(rank: int, stage_ranks: int, num_shards: int) -> range:
+    """Those of its stage, itself included. vLLM gives the shards to neighbouring ranks in turn."""
+    first = rank - rank % stage_ranks
+    return range(first + rank % num_shards, first + stage_ranks, num_shards)
+
+
+def token_order(vllm_config: Config, specs: Iterable[Any]) -> list[object]:
+    """What decides which tokens a rank's pages hold, or nothing if they hold them all.
+
+    Ask a worker's config: beside NIXL, vLLM 0.32 changes the interleave only there.
+    """
+    shards = [shard_ranks(vllm_config, spec) for spec in specs]
+    if max(shards, default=1) == 1:
+        return []
+    return [shards, vllm_config.parallel_config.cp_kv_cache_interleave_size]
 
 
 def is_spread(spec: Any, tensor: Any, module: Any) -> bool:
@@ -119,7 +142,6 @@ def require_supported(vllm_config: Config, kv_cache_config: CacheConfig) -> None
     _require_causal(vllm_config.compilation_config.static_forward_context)
     parallel, model = vllm_config.parallel_config, vllm_config.model_config
     modes = {
-        "decode context parallelism": parallel.decode_context_parallel_size > 1,
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
         "a pooling model": model.runner_type != "generate",
         "a diffusion model": model.is_diffusion,
@@ -169,9 +191,12 @@ def _group_of(vllm_config: Config, group: Any) -> Group:
         if kind is not Kind.WINDOW or sizes.prefix_replay_tokens != _reach_tokens(fields) + 1:
             raise UnsupportedError("one that vLLM neither caches nor replays in full")
         kind = Kind.REPLAYED
+    shards = shard_ranks(vllm_config, sizes)
+    if shards > 1 and kind is not Kind.FULL:
+        raise UnsupportedError(f"a {kind} group that decode context parallelism divides")
     match kind:
         case Kind.FULL:
-            return Group(kind, size)
+            return Group(kind, size * shards, shard_ranks=shards)
         case Kind.RING:
             return Group(kind, size, max_blocks=1)
         case Kind.WINDOW if HAS_LAYER_CONFIGS and _is_drafters(group):
@@ -239,7 +264,9 @@ def _recurrent_group(vllm_config: Config, size: int, fields: Any) -> Group:
         # The state moves to a new block as the tokens do, and the old one is held meanwhile.
         each_step = 1 + fields.num_prefill_checkpoint_blocks
         most = 1 + vllm_config.max_concurrent_batches * each_step
-        most += drafts + bool(drafts)  # from 0.35 such a reply also keeps its last edge's state
+        is_sharded = vllm_config.parallel_config.decode_context_parallel_size > 1
+        # From 0.35 these replies also keep their last edge's state, which is then a third one.
+        most += drafts + bool(drafts or is_sharded)
         return Group(Kind.RECURRENT, size, max_blocks=most, draft_blocks=drafts)
     if mode != "none" or size < vllm_config.model_config.max_model_len:
         raise UnsupportedError(f"recurrent in cache mode {mode!r} with blocks of {size} tokens")

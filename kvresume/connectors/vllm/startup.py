@@ -6,11 +6,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvresume.bridge.layout import Kind, Layout, Writers
+from kvresume.bridge.layout import Group, Kind, Layout, Writers
 from kvresume.connectors.disk import NO_ROOM, require_direct_io
 from kvresume.connectors.log import logger
 from kvresume.connectors.vllm import compat
-from kvresume.connectors.vllm.groups import UnsupportedError, groups_of, has_aligned_chunks
+from kvresume.connectors.vllm.groups import (
+    UnsupportedError,
+    groups_of,
+    has_aligned_chunks,
+    ranks_with_same_tokens,
+)
 from kvresume.connectors.vllm.protocols import CacheConfig, Config, Manager, Pool
 from kvresume.connectors.vllm.support import has_chunk_splitter
 from kvresume.connectors.vllm.wire import RankReady, RankUnable
@@ -159,6 +164,9 @@ def settle_layout(
             obstacle = "pooled attention entries"
     if stays_in_place and (cause := "speculative decoding" if has_drafts else obstacle):
         raise UnsupportedError(f"a recurrent model with {cause} needs --enable-prefix-caching")
+    if obstacle and any(group.shard_ranks > 1 for group in groups):
+        # vLLM sets states aside at their own edges, which are seldom those of attention.
+        raise UnsupportedError(f"decode context parallelism with {obstacle} is not supported")
     if obstacle:
         logger.info(
             "with %s, this model's checkpoints end only at block edges in prompts", obstacle
@@ -166,7 +174,7 @@ def settle_layout(
     elif has_drafts:
         logger.info("with speculative decoding, replies' checkpoints end only at block edges")
     page_bytes = tuple(tuple(rank.page_bytes) for rank in ranks)
-    writers = _writers(ranks, vllm_config.parallel_config.tensor_parallel_size)
+    writers = _writers(groups, ranks, vllm_config.parallel_config.tensor_parallel_size)
     # Batch invariance would be lost to a last chunk of one token, which runs on decode kernels.
     min_run_tokens = 1 + has_aligned_chunks(kv_cache_config)
     is_exact = not (obstacle or has_drafts)
@@ -177,13 +185,15 @@ def _pool_tokens(ranks: Sequence[RankReady]) -> int:
     return math.lcm(*(rank.pool_tokens for rank in ranks))
 
 
-def _writers(ranks: Sequence[RankReady], stage_ranks: int) -> Writers:
-    if stage_ranks == 1 or not any(rank.replicated for rank in ranks):
-        return None
-    return tuple(
+def _writers(groups: Sequence[Group], ranks: Sequence[RankReady], stage_ranks: int) -> Writers:
+    writers = tuple(
         tuple(
-            rank.rank - rank.rank % stage_ranks if group in rank.replicated else rank.rank
-            for group in range(len(rank.page_bytes))
+            ranks_with_same_tokens(rank.rank, stage_ranks, group.shard_ranks)[0]
+            if index in rank.replicated
+            else rank.rank
+            for index, group in enumerate(groups)
         )
         for rank in ranks
     )
+    is_shared = any(set(own) != {rank} for rank, own in enumerate(writers))
+    return writers if is_shared else None

@@ -25,6 +25,9 @@ from kvresume.connectors.vllm.groups import (
     layer_page_bytes,
     layer_specs,
     pool_tokens,
+    ranks_with_same_tokens,
+    shard_ranks,
+    token_order,
 )
 from kvresume.connectors.vllm.protocols import CacheConfig, Config
 from kvresume.connectors.vllm.wire import RankReady, RankState, StepJobs, StepReports
@@ -80,7 +83,7 @@ class WorkerSide:
         num_pooled_tokens = pool_tokens(layer.spec for layers in groups for layer in layers)
         page_format = _page_format(vllm_config, groups, device_of(caches))
         shares = replicated and settings.host_mode == "cache" and self._backend
-        peer_ranks = _others_in_stage(parallel) if shares else []
+        peer_ranks = _twins(vllm_config, [groups[i][0] for i in replicated]) if shares else []
         try:
             self._memory = memory = WorkerMemory(
                 settings, vllm_config, caches, num_blocks, clock, peer_ranks=peer_ranks
@@ -161,9 +164,12 @@ class WorkerSide:
         self.transfers.use_store(store)
 
 
-def _others_in_stage(parallel: Any) -> list[int]:
-    first = parallel.rank - parallel.rank % parallel.tensor_parallel_size
-    return [r for r in range(first, first + parallel.tensor_parallel_size) if r != parallel.rank]
+def _twins(vllm_config: Config, latent_layers: list[_Layer]) -> list[int]:
+    """The other ranks whose pages of any of these layers equal this rank's."""
+    parallel = vllm_config.parallel_config
+    num_shards = min(shard_ranks(vllm_config, layer.spec) for layer in latent_layers)
+    ranks = ranks_with_same_tokens(parallel.rank, parallel.tensor_parallel_size, num_shards)
+    return [rank for rank in ranks if rank != parallel.rank]
 
 
 def _layers(group: Any, kv_caches: Mapping[str, torch.Tensor], num_blocks: int) -> list[_Layer]:
@@ -208,6 +214,7 @@ def _page_format(vllm_config: Config, groups: list[list[_Layer]], device: torch.
             for layers in groups
             for layer in layers
         ],
+        *token_order(vllm_config, (layer.spec for layers in groups for layer in layers)),
     )
 
 

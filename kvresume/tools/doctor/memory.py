@@ -57,12 +57,15 @@ def _check_auto(settings: Settings, model: ModelLayout, *, has_gpu: bool) -> Ite
         yield Finding(CHECK, Level.ERROR, text, fix)
         return
     shares = layout.writers and settings.host_mode == "cache" and settings.store != MEMORY_STORE
+    num_shards = min(
+        (group.shard_ranks for group in layout.groups if not group.is_state), default=1
+    )
     needs = Needs(
         model.pool_blocks * max(map(max, layout.page_bytes)) or _UNKNOWN_POOL_BYTES,
         minimum_bytes,
         local_ranks=layout.num_ranks * max(model.local_engines, 1),
         has_gpu=has_gpu,
-        num_peers=model.stage_ranks - 1 if shares else 0,
+        num_peers=model.stage_ranks // num_shards - 1 if shares else 0,
         later_bytes=model.later_bytes,
     )
     share = plan_share(settings, needs)

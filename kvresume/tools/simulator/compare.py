@@ -62,6 +62,8 @@ def _setup(plan: Plan, traces: Sequence[Trace], grain: Grain) -> Setup:
     settings: dict[str, object] = {"lookup_timeout": 10**6}
     if plan.max_wait_seconds is not None:
         settings["max_wait"] = plan.max_wait_seconds
+    # A rank stands for all. Without a state, ranks that divide a block only make it larger.
+    context_ranks = plan.context_ranks if plan.state_bytes else 1
     return Setup(
         blocks=plan.gpu_tokens // block_tokens,
         layers=layers_of(plan, grain.tokens),
@@ -70,7 +72,8 @@ def _setup(plan: Plan, traces: Sequence[Trace], grain: Grain) -> Setup:
         disk_pages=plan.disk_tokens // block_tokens,
         page_bytes=aligned(block_tokens * plan.bytes_per_token),
         merged_blocks=block_tokens // plan.block_tokens,
-        block_tokens=grain.block_ids,
+        block_tokens=grain.block_ids // context_ranks,
+        context_ranks=context_ranks,
         max_tokens=blocks_for(max_tokens, block_tokens) * grain.block_ids,
         scheduler={
             "max_num_batched_tokens": plan.chunk_tokens // grain.tokens,

@@ -79,10 +79,13 @@ def engine_config(model: Path, settings: dict[str, Any], **arguments: Any) -> An
         del current_platform.check_and_update_config
 
 
-def set_modes(config: Any, ranks: int, stages: int, asynchronous: bool) -> None:
+def set_modes(
+    config: Any, ranks: int, stages: int, asynchronous: bool, context_ranks: int = 1
+) -> None:
     """Afterwards, because the platform would refuse what it has no devices for."""
     config.parallel_config.tensor_parallel_size = ranks
     config.parallel_config.pipeline_parallel_size = stages
+    config.parallel_config.decode_context_parallel_size = context_ranks
     config.parallel_config.world_size = ranks * stages
     config.scheduler_config.async_scheduling = asynchronous
 

@@ -38,6 +38,8 @@ class Setup:
     asynchronous: bool = False
     ranks: int = 1
     stages: int = 1
+    context_ranks: int = 1
+    """Under decode context parallelism, an attention block spans this many ``block_tokens``."""
     drafts: int = 0
     prefix_caching: bool = True
     max_tokens: int = 256
@@ -81,7 +83,7 @@ def configure(setup: Setup) -> tuple[Any, Any, list[Any]]:
     config = copy.copy(base)
     for name in ("cache_config", "scheduler_config", "parallel_config", "kv_transfer_config"):
         setattr(config, name, copy.copy(getattr(config, name)))
-    configs.set_modes(config, setup.ranks, setup.stages, setup.asynchronous)
+    configs.set_modes(config, setup.ranks, setup.stages, setup.asynchronous, setup.context_ranks)
     assert setup.scheduler.keys() <= vars(config.scheduler_config).keys()
     vars(config.scheduler_config).update(setup.scheduler)
     if setup.connector:
