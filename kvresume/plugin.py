@@ -7,6 +7,10 @@ from kvresume.connectors.vllm.patches import keep_embedding_inputs_closed
 
 NAME = "KVResumeConnector"
 MODULE = "kvresume.connectors.vllm"
+OFFLOADING_CLASH = (
+    "--kv-offloading-size makes vLLM replace kvresume's connector with its own: "
+    "leave it out, and size kvresume's cache with the setting host_memory"
+)
 
 
 def register() -> None:

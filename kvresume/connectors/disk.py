@@ -1,9 +1,10 @@
-"""What a disk allows: how much room it has, reported and by trial, and whether direct I/O works."""
+"""What a disk allows: its room, reported and by trial, direct I/O, and access from other hosts."""
 
 import errno
 import os
+import re
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,11 @@ from kvresume.settings import bad_setting
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 MIN_MARGIN_BYTES = 512 * 2**10
 MAX_MARGIN_BYTES = 2 * 2**30
+MOUNTS = Path("/proc/mounts")
+_NETWORK_SYSTEMS = (
+    r"nfs\d?|cifs|smb.*|lustre|ceph|gpfs|beegfs|wekafs.*|panfs|pvfs2|afs|gfs2|ocfs2|9p|virtiofs"
+    r"|fuse(\.(?!fuse-overlayfs).*)?"
+)
 _TRIAL_FILES = 64
 _LEAST_TRIAL_BYTES = 4 * 2**20
 """A smaller trial could be refused because its files are rounded up to whole blocks."""
@@ -30,6 +36,18 @@ def free_space(folder: Path) -> Space | None:
     if not disk.f_blocks:
         return None
     return Space(disk.f_bavail * disk.f_frsize, disk.f_favail if disk.f_files else None)
+
+
+def network_system(path: Path) -> str | None:
+    """The type of the path's file system, if other hosts may have it mounted too."""
+    systems = {}
+    with suppress(OSError):
+        for _, mount, system, *_ in map(bytes.split, MOUNTS.read_bytes().splitlines()):
+            name = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), mount)
+            systems[Path(os.fsdecode(name))] = os.fsdecode(system)
+    path = path.resolve()
+    found = next((systems[one] for one in (path, *path.parents) if one in systems), "")
+    return found if re.fullmatch(_NETWORK_SYSTEMS, found) else None
 
 
 def usable_bytes(max_bytes: int) -> int:

@@ -30,7 +30,9 @@ _SECRETS = {"api-key", "hf-token"}
 
 
 def vllm_command(model: str, fragment: Fragment | None, user_words: Sequence[str]) -> list[str]:
-    given = [(name, _expanded(name, words)) for name, words in _split(user_words)]
+    if is_flag_set("kv-offloading-size", user_words):
+        raise LaunchError(plugin.OFFLOADING_CLASH)
+    given = _given(user_words)
     in_file = _config_file(given)
     taken = {name.partition(".")[0].removeprefix("no-") for name in [*in_file, *dict(given)]}
     flags = DEFAULT_FLAGS | (fragment.flags if fragment else {})
@@ -49,6 +51,15 @@ def vllm_command(model: str, fragment: Fragment | None, user_words: Sequence[str
         theirs = _merged(ours, theirs)
         parse_settings(_transfer_object(theirs["kv_connector_extra_config"]))
     return [*_entry_point(), model, *words, f"--{_TRANSFER}", json.dumps(theirs)]
+
+
+def is_flag_set(name: str, user_words: Sequence[str]) -> bool:
+    """On the command line, where the last mention wins, or else in its ``--config`` file."""
+    given = _given(user_words)
+    if mentions := [one for one, _ in given if one in (name, f"no-{name}")]:
+        return mentions[-1] == name
+    value = _config_file(given).get(name)
+    return value is not None and value is not False
 
 
 def without_secrets(command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -103,6 +114,10 @@ def _split(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
         root, dot, path = words[start].partition("=")[0].partition(".")
         name = root[2:].replace("_", "-") + dot + path if root.startswith("--") else ""
         yield name, list(words[start:end])
+
+
+def _given(user_words: Sequence[str]) -> list[tuple[str, list[str]]]:
+    return [(name, _expanded(name, words)) for name, words in _split(user_words)]
 
 
 def _expanded(name: str, words: list[str]) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from kvresume.fragments import FragmentError
 from kvresume.settings import SettingsError
-from kvresume.tools.doctor import engine, memory, store, versions
+from kvresume.tools.doctor import allocator, engine, memory, store, versions
 from kvresume.tools.doctor.setup import Finding, Level, read_setup
 from kvresume.tools.launch import LaunchError
 
@@ -18,6 +18,7 @@ def examine(model: str | None, user_words: Sequence[str]) -> Iterator[Finding]:
         yield Finding("settings", Level.ERROR, " ".join(f"{error}.".split()), fix)
         return
     yield from engine.check_settings(setup)
+    yield from allocator.check_allocator(setup)
     yield from engine.check_preset(setup)
     # The others read ``setup.facts``, and so wait for vLLM to import.
     yield from engine.check_engine(setup)

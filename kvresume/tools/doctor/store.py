@@ -8,9 +8,10 @@ from pathlib import Path
 
 from kvresume.connectors.directory.redis.link import RedisLink
 from kvresume.connectors.directory.sqlite.capacity import auto_bytes, fitted_bytes
+from kvresume.connectors.directory.sqlite.hosts import OtherHostError
 from kvresume.connectors.directory.sqlite.schema import require_sqlite
 from kvresume.connectors.directory.tree import DirectoryError
-from kvresume.connectors.disk import free_space, require_direct_io, usable_bytes
+from kvresume.connectors.disk import free_space, network_system, require_direct_io, usable_bytes
 from kvresume.connectors.yardstick import Yardstick
 from kvresume.releases import lmcache_problem
 from kvresume.settings import DEFAULT_STORE_BYTES, Settings, SettingsError, size_text
@@ -20,7 +21,6 @@ from kvresume.tools.doctor.setup import Finding, Level, Setup
 from kvresume.tools.launch import prepare_for_lmcache
 
 CHECK = "store"
-_NETWORK_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "ceph", "fuse")
 
 
 def check_store(setup: Setup) -> Iterator[Finding]:
@@ -44,6 +44,8 @@ def check_store(setup: Setup) -> Iterator[Finding]:
                 yield from _check_folder(settings, settings.folder, yardstick)
         except (OSError, SettingsError) as error:
             fix = "Move it away, or set store to another folder."
+            if isinstance(error, OtherHostError):
+                fix = "Run this on that host, or once its engines have stopped."
             if settings.address:
                 fix = f"Check the server, store, pages, {PASSWORD_VARIABLE} and SSL_CERT_FILE."
             yield Finding(CHECK, Level.ERROR, f"The store can't be used: {error}", fix)
@@ -65,13 +67,14 @@ def _check_folder(
             require_direct_io(nearest)
     except SettingsError as error:
         yield Finding(CHECK, Level.ERROR, f"{error}.", "Turn direct_io off, or use another disk.")
+    if system := network_system(nearest):
+        text = f"{folder} is on {system}, where SQLite can serve only one host's engines at a time."
+        fix = "That suits one engine on several hosts. For a fleet, set store to a Redis URL."
+        yield Finding(CHECK, Level.WARNING, text, fix)
     used_bytes, recorded_bytes = 0, None
     if (folder / FILE_NAME).exists():
         with open_upkeep(settings) as upkeep:
             used_bytes, recorded_bytes = upkeep.tree.used_bytes, upkeep.tree.recorded_bytes()
-    if (system := _file_system(nearest.resolve())).startswith(_NETWORK_SYSTEMS):
-        text = f"{folder} is on {system}, where SQLite's locks may not hold."
-        yield Finding(CHECK, Level.WARNING, text, "Use a local disk, or Redis to share a store.")
     space = free_space(nearest)
     max_bytes = space.size_bytes + used_bytes if space else math.inf
     if size_bytes := settings.given_store_bytes or 0:
@@ -104,12 +107,6 @@ def _check_size(size_bytes: int, yardstick: Yardstick) -> Finding:
             CHECK, Level.WARNING, text, "Give the store more room, and raise store_size."
         )
     return Finding(CHECK, Level.OK, text)
-
-
-def _file_system(path: Path) -> str:
-    mounts = (line.split() for line in Path("/proc/mounts").read_text().splitlines())
-    systems = {Path(mount.replace("\\040", " ")): system for _, mount, system, *_ in mounts}
-    return next((systems[one] for one in (path, *path.parents) if one in systems), "")
 
 
 def _check_server(

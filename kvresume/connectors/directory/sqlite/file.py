@@ -9,6 +9,7 @@ from pathlib import Path
 
 import tenacity
 
+from kvresume.connectors.directory.sqlite.hosts import HostLease
 from kvresume.connectors.directory.sqlite.schema import (
     BUSY_SECONDS,
     FormatError,
@@ -16,6 +17,7 @@ from kvresume.connectors.directory.sqlite.schema import (
     connect_to_read,
     require_sqlite,
 )
+from kvresume.connectors.disk import network_system
 from kvresume.connectors.lmcache.folder import make_private
 
 _flock_patiently = tenacity.retry(
@@ -62,6 +64,7 @@ class DirectoryFile:
         self._journal = Path(f"{path}-wal")
         self._companions = [self._journal, Path(f"{path}-shm")]
         self._db: sqlite3.Connection | None = None
+        self._lease: HostLease | None = None
         self.watch: Watch | None = None
         """None unless the file is open for writing."""
 
@@ -73,13 +76,15 @@ class DirectoryFile:
     def open(self, journal_bytes: int) -> sqlite3.Connection:
         require_sqlite()
         self.close()
+        if network_system(self.path.parent):
+            self._lease = HostLease(self.path.parent)
         if not os.path.lexists(self.path):
             self._create()
         if not self.path.is_file() or (self.path.is_symlink() and not self.path.stat().st_size):
             raise FormatError(f"its {self.path.name} is not a file of ours")
         self._db = connect(self.path, journal_bytes)
         paths = [self.path, *self._companions]
-        self.watch = Watch(paths)
+        self.watch = Watch([*paths, self._lease.path] if self._lease else paths)
         with suppress(OSError):
             make_private(paths)  # a copied store may have lost its modes
         return self._db
@@ -124,6 +129,9 @@ class DirectoryFile:
         db, self._db, self.watch = self._db, None, None
         if db:
             db.close()
+        lease, self._lease = self._lease, None
+        if lease:
+            lease.close()
 
     def _create(self) -> None:
         with self._folder_locked():
