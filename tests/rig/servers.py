@@ -70,7 +70,7 @@ class TlsRedis(Redis):
     def command(self):
         self.url, self.certificate = f"rediss://127.0.0.1:{self.port}", self.folder / "ca.pem"
         for words in (
-            "-subj /CN=authority -keyout ca.key -out ca.pem",
+            "-subj /CN=authority -keyout ca.key -out ca.pem -addext keyUsage=keyCertSign",
             "-subj /CN=server -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key"
             " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
         ):
