@@ -150,7 +150,7 @@ def test_tool_calling_loop_resumes_from_restored_pages(server):
     assert reuse > 0.95
     assert status["tokens"]["host"] > cached_tokens / 2
     assert {reason for reason, count in status["recomputed"].items() if count} <= {
-        "history_rewritten"
+        "reply_rewritten"
     }
 
 

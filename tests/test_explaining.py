@@ -17,9 +17,9 @@ from tests.test_reasons import explained
 
 
 def test_rewritten_prompt_is_hashed_on_another_thread(start, monkeypatch):
-    threads, marks = set(), transcripts._marks
+    threads, marks = set(), transcripts.grams
     monkeypatch.setattr(
-        transcripts, "_marks", lambda x: (threads.add(threading.current_thread().name), marks(x))[1]
+        transcripts, "grams", lambda x: (threads.add(threading.current_thread().name), marks(x))[1]
     )
     engine = start()
     prompt = engine.stored_turn(tokens(200))

@@ -12,6 +12,7 @@ from fastapi.testclient import TestClient
 from vllm.config import KVTransferConfig
 from vllm.entrypoints.generate.base.serving import GenerateBaseServing
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
 from kvresume import plugin
 from kvresume.connectors.vllm import api_server
@@ -114,6 +115,29 @@ class TestApiServer:
         assert msgspec.msgpack.decode(msgspec.msgpack.encode(found)) == found
         names = {session or label for session, label in map(session_and_label, found)}
         assert [len(bytes.fromhex(name)) for name in names] == [32] * 6
+
+    @pytest.mark.parametrize("header", ["X-Session-ID", "session-id"])
+    @pytest.mark.parametrize("name", ["修复登录", "résumé 🚀"])
+    def test_name_in_utf_8_stays_text(self, connect, header, name):
+        post = connect()
+        for found in (post({header: name.encode()}), post(session_id=name)):
+            assert session_and_label(found) == (name, None)
+
+    def test_request_id_header_of_a_response_finds_its_turn(self, connect, start, monkeypatch):
+        def create_responses(self, request, raw_request=None):
+            return request.to_sampling_params(16).extra_args
+
+        monkeypatch.setattr(GenerateBaseServing, "create_responses", create_responses, False)
+        http = Request({"type": "http", "headers": [(b"x-request-id", b"mine")]})
+        request = ResponsesRequest(input="hello", vllm_xargs={"theirs": 1})
+        arguments = connect().handler.create_responses(request, http)
+        assert arguments["theirs"] == 1
+        engine, request_id = start(), f"{request.request_id}_0-0123abcd"
+        engine.submit(request_id, tokens(20), 1, sampling={"extra_args": arguments})
+        engine.drain()
+        for name in ("mine", request.request_id):
+            (turn,) = engine.connector.reporting.history.explain(name, 0)
+            assert turn["request_id"] == request_id
 
     def test_body_is_parsed_once(self, connect, monkeypatch):
         post, loads, parsed = connect(), json.loads, []

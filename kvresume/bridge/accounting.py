@@ -80,6 +80,7 @@ class Counters:
     ignored_hints: int = 0
     generated_tokens: int = 0
     preempted_tokens: int = 0
+    late_shared_tokens: int = 0
     decisions: dict[Mechanism, int] = field(default_factory=lambda: dict.fromkeys(Mechanism, 0))
     tokens: TokenSources = field(default_factory=TokenSources)
     prefill_estimate: PrefillEstimate = field(default_factory=PrefillEstimate)

@@ -1,6 +1,6 @@
 """The bridge's parts put together, and the life of a request from ``arrive`` to ``close``."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,8 @@ from kvresume.bridge.claims import renewed_claims
 from kvresume.bridge.conversations import Conversations
 from kvresume.bridge.costs import MIN_PREFILL_TOKENS, EngineCosts
 from kvresume.bridge.explain.explainer import Explainer
-from kvresume.bridge.explain.history import History, Record
+from kvresume.bridge.explain.history import End, History, Record
+from kvresume.bridge.explain.more_room import Tier
 from kvresume.bridge.explain.prefill import PrefillEstimator
 from kvresume.bridge.hints import Hints
 from kvresume.bridge.keys import Prompt
@@ -65,6 +66,7 @@ class Setup:
     max_wait_seconds: float | None
     """With None, it follows the load."""
     name_seed: bytes
+    tiers: Sequence[Tier]
 
 
 class Bridge:
@@ -142,7 +144,8 @@ class Bridge:
             self.restores, self.queue, fairness, outbox, counters, self._spare_tail_tokens
         )
         evicted = Reason.EVICTED_FROM_STORE if setup.store_is_lasting else Reason.EVICTED_FROM_HOST
-        self._explainer = Explainer(layout, history, counters, evicted)
+        self._explainer = Explainer(layout, history, counters, evicted, setup.tiers)
+        self.more_room = self._explainer.more_room
         self._estimator = PrefillEstimator(self.costs, counters)
 
     def _spare_tail_tokens(self) -> int:
@@ -161,11 +164,19 @@ class Bridge:
         hints: Hints,
         priority: int,
         stop_tokens: Set[int],
+        client_id: str | None,
         now: float,
     ) -> Request:
         """The caller goes on to ``enqueue`` the request."""
         conversation = self.conversations.arrive(prompt, hints, priority, now)
-        record = Record(request_id, conversation, conversation.turn, len(prompt.tokens), now)
+        record = Record(
+            request_id,
+            conversation,
+            conversation.turn,
+            len(prompt.tokens),
+            now,
+            client_id=client_id,
+        )
         turn = conversation.latest
         forecast = self.conversations.habits.forecast(conversation.habit, turn)
         points = self.points.of(prompt, turn, forecast, stop_tokens)
@@ -174,7 +185,13 @@ class Bridge:
         explainer = self._explainer
         explainer.latest_arrival += 1
         self._outbox.explain(
-            explainer.arrived, record, prompt, explainer.latest_arrival, stores=hints.stores
+            explainer.arrived,
+            record,
+            prompt,
+            hints,
+            turn.template_tokens,
+            stop_tokens,
+            explainer.latest_arrival,
         )
         return request
 
@@ -225,7 +242,7 @@ class Bridge:
         if (run := request.run) and run.prefill_tokens >= MIN_PREFILL_TOKENS:
             self.restores.prefill_cost.measured(run.prefill_tokens, now - run.admitted_at)
 
-    def close(self, request: Request, ending: Ending, now: float) -> Cut | None:
+    def close(self, request: Request, ending: Ending, end: End, now: float) -> Cut | None:
         """End a request, in whatever state it is. Returns where to checkpoint it."""
         del self.requests[request.id]
         if request.restore:
@@ -245,10 +262,10 @@ class Bridge:
         self.conversations.end(request.conversation, ending.known_tokens, now)
         self._counters.generated_tokens += len(ending.reply)
         explain, record = self._outbox.explain, request.record
-        explain(self._explainer.ended, record, ending.reply, ending.kv_tokens, now)
-        explain(self._estimator.update, now)
         if request.forecast.reply_trim_tokens is None:
             explain(record.reply_skipped)
+        explain(self._explainer.ended, record, end, ending.reply, ending.kv_tokens, now)
+        explain(self._estimator.update, now)
         is_wanted = self._setup.can_capture_before_reuse and self.queue.since
         return self.checkpoints.at_end(request, ending, Tails.REUSED if is_wanted else Tails.PINNED)
 

@@ -189,7 +189,7 @@ class Saves:
         lacks_slot = bool(captured) and not self._free_slots
         if len(self.pending) >= MAX_SAVES or (lacks_slot and layout.is_recurrent):
             self._outbox.explain(request.record.save_began)
-            self._count(request, SaveOutcome.BACKLOG_FULL, 0, now)
+            self._count(request, SaveOutcome.BACKLOG_FULL, num_tokens, now, is_whole=False)
             return None
         if lacks_slot:
             num_tokens -= num_tokens % layout.boundary_tokens
@@ -366,7 +366,9 @@ class Saves:
             self._outbox.pins.append(UnpinFirst(save.id, group, num_blocks))
 
     def _conclude(self, save: Save, now: float) -> None:
-        self._count(save.request, save.outcome, save.is_whole * len(save.prompt.tokens), now)
+        self._count(
+            save.request, save.outcome, len(save.prompt.tokens), now, is_whole=save.is_whole
+        )
         stored = [
             (own, not save.writers or save.writers[rank][group] == rank)
             for rank, groups in save.stored.items()
@@ -379,8 +381,10 @@ class Saves:
         elif stored:
             self._outbox.workers.append(deletion_of(own for own, _ in stored))
 
-    def _count(self, request: Request, outcome: SaveOutcome, num_tokens: int, now: float) -> None:
-        self._outbox.explain(request.record.save_ended, now, outcome, num_tokens)
+    def _count(
+        self, request: Request, outcome: SaveOutcome, num_tokens: int, now: float, *, is_whole: bool
+    ) -> None:
+        self._outbox.explain(request.record.save_ended, now, outcome, num_tokens, is_whole=is_whole)
         self._counters.saves[outcome] += 1
         if outcome not in _ROUTINE:
             kind = f"was not checkpointed: {outcome}"

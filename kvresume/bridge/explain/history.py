@@ -4,12 +4,13 @@ import itertools
 import re
 from collections import deque
 from dataclasses import asdict, dataclass, field
+from enum import StrEnum, auto
 from typing import TYPE_CHECKING, Any
 
 from kvresume.bridge.accounting import SaveOutcome, TokenSources
 from kvresume.bridge.conversations import Conversation
 from kvresume.bridge.keys import conversation_name
-from kvresume.bridge.reasons import ADVICE, Span
+from kvresume.bridge.reasons import ADVICE, TRIVIAL_TOKENS, Span
 
 if TYPE_CHECKING:
     from kvresume.bridge.explain.transcripts import Overlap, Transcript
@@ -20,16 +21,27 @@ MAX_ID_CHARACTERS = 256
 MAX_LISTED = 50
 PHASES = ("lookup", "wait", "copy")
 """The events that last until the next one."""
+_ROUTES = "chatcmpl|cmpl|generate-tokens|generative-scoring|decision|transcribe|translate"
+"""What vLLM's routes put before a client's id."""
+_PARTS = r"[-_]\d{1,5}|-[0-9a-f]{16,32}-beam|-prefix|-fallback|-lang_detect"
+"""What they put after it, for each of the engine's requests that serve the client's."""
+
+
+class End(StrEnum):
+    FINISHED = auto()
+    ABORTED = auto()
+    STOPPED = auto()  # vLLM's API server finds a stop string, and aborts as a client would
+    FAILED = auto()
 
 
 @dataclass
 class Saved:
     """How far a request's tokens got into the store."""
 
-    num_tokens: int = 0
+    checkpoints: list[tuple[int, str | None]] = field(default_factory=list)
+    """Each one's token count, and why it wasn't stored whole. ``Transcripts`` takes them."""
     num_pending: int = 0
-    why_not: str | None = None
-    """Why its last checkpoint wasn't stored whole."""
+    is_wanted: bool = True
     lacks_reply: bool = False
 
 
@@ -47,6 +59,11 @@ class Record:
     """When each kind of event first happened, which a long timeline may have dropped."""
     state: str = "queued"
     session_id: str | None = None
+    client_id: str | None = None
+    """Its ``X-Request-Id``, on a route that doesn't make ``request_id`` from that."""
+    reads_store: bool = False
+    """It asked to bypass host memory."""
+    comparison: dict[str, str | None] | None = None
     tokens: TokenSources | None = None
     spans: list[Span] = field(default_factory=list)
     saved: Saved = field(default_factory=Saved)
@@ -56,6 +73,11 @@ class Record:
 
     def __post_init__(self) -> None:
         self.request_id = self.request_id[:MAX_ID_CHARACTERS]
+        self.client_id = self.client_id and self.client_id[:MAX_ID_CHARACTERS]
+
+    @property
+    def is_trivial_miss(self) -> bool:
+        return 0 < sum(span.end - span.start for span in self.spans) <= TRIVIAL_TOKENS
 
     def note(self, now: float, event: str, detail: str = "") -> None:
         if len(self.events) == MAX_EVENTS:
@@ -72,16 +94,16 @@ class Record:
     def reply_skipped(self) -> None:
         self.saved.lacks_reply = True
 
-    def save_ended(self, now: float, outcome: SaveOutcome, num_tokens: int) -> None:
-        """``num_tokens`` is 0 if there was room for only part of the checkpoint."""
-        saved = self.saved
-        saved.num_pending -= 1
-        if num_tokens and outcome in (SaveOutcome.PUBLISHED, SaveOutcome.ALREADY_STORED):
-            saved.num_tokens, saved.why_not = max(saved.num_tokens, num_tokens), None
-        else:
-            saved.why_not = SaveOutcome.OUTRANKED if outcome is SaveOutcome.PUBLISHED else outcome
-        detail = f"no: {saved.why_not}" if saved.why_not else f"{num_tokens} tokens"
-        self.note(now, "checkpoint", detail)
+    def save_ended(
+        self, now: float, outcome: SaveOutcome, num_tokens: int, *, is_whole: bool
+    ) -> None:
+        """``is_whole`` is False if there was room for only part of the checkpoint."""
+        why_not: str | None = outcome
+        if outcome in (SaveOutcome.PUBLISHED, SaveOutcome.ALREADY_STORED):
+            why_not = None if is_whole else SaveOutcome.OUTRANKED
+        self.saved.num_pending -= 1
+        self.saved.checkpoints.append((num_tokens, why_not))
+        self.note(now, "checkpoint", f"no: {why_not}" if why_not else f"{num_tokens} tokens")
 
     def phase_seconds(self) -> dict[str, float]:
         seconds: dict[str, float] = {}
@@ -105,6 +127,7 @@ class Record:
             "prompt_tokens": self.prompt_tokens,
             "tokens": self.tokens and asdict(self.tokens),
             "recomputed": [asdict(span) | {"advice": ADVICE[span.reason]} for span in self.spans],
+            "compared_with": self.comparison,
         }
 
     def explain(self, now: float) -> dict[str, Any]:
@@ -129,10 +152,16 @@ class History:
 
     def explain(self, client_id: str, now: float) -> list[dict[str, Any]]:
         """The requests with that id, or else all turns of the conversations with that name."""
-        # vLLM adds a choice's number, the API's prefix, a prompt's number and random digits.
-        wanted = re.escape(client_id[:MAX_ID_CHARACTERS])
-        pattern = re.compile(rf"(\d+_)?(chatcmpl-|cmpl-)?{wanted}([-_]\d{{1,5}})?(-[0-9a-f]{{8}})?")
-        found = [record for record in list(self.records) if pattern.fullmatch(record.request_id)]
+        wanted = client_id[:MAX_ID_CHARACTERS]
+        # vLLM's engine adds a choice's number in front, and random digits behind.
+        pattern = re.compile(
+            rf"(\d+_)?(({_ROUTES})-)?{re.escape(wanted)}({_PARTS}){{0,3}}(-[0-9a-f]{{8}})?"
+        )
+        found = [
+            record
+            for record in list(self.records)
+            if record.client_id == wanted or pattern.fullmatch(record.request_id)
+        ]
         return [record.explain(now) for record in found or self.find(conversation=client_id)]
 
     def find(self, *, conversation: str = "", reason: str = "", text: str = "") -> list[Record]:
@@ -155,9 +184,10 @@ class History:
         for record in reversed(list(self.records)):
             if len(conversations) < MAX_LISTED:
                 conversations.setdefault(record.session_id or record.conversation.id, record)
-            if record.spans and len(misses) < MAX_LISTED:
+            if record.spans:
                 misses.append(record)
+        misses.sort(key=lambda record: record.is_trivial_miss)  # so that they bury no other
         return {
             "latest_turns": [record.brief(now) for record in conversations.values()],
-            "latest_misses": [record.brief(now) for record in misses],
+            "latest_misses": [record.brief(now) for record in misses[:MAX_LISTED]],
         }

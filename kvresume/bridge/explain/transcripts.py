@@ -1,166 +1,242 @@
-"""What recent conversations said, which tells a recomputed token from a new one.
+"""What recent requests said, which tells a recomputed token from a new one.
 
 This only explains. Keys alone decide what is restored.
 """
 
-import bisect
-from array import array
-from collections import Counter, OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kvresume.bridge.explain.comparison import Comparison, Relation, Reply, compare
 from kvresume.bridge.explain.history import Saved
-from kvresume.bridge.keys import Prompt
+from kvresume.bridge.explain.prefix_tree import Fate, Node, PrefixTree
+from kvresume.bridge.explain.text import GRAM_TOKENS, grams, length, part, text_of
+from kvresume.bridge.keys import Adapter, Prompt
+from kvresume.bridge.layout import REWRITE_TOKENS, Layout
 
-MAX_TRANSCRIPTS = 2048
+MAX_TRANSCRIPTS = 16384
 MAX_TOKENS = 2**24
-"""In all transcripts together, at four bytes each."""
-_MARK_TOKENS = 8
-_SAMPLE_TOKENS = 64
-_MAX_CANDIDATES = 3
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
+"""In all transcripts together, at four bytes each. What they share counts once."""
+MAX_NODES = 2**17
+_MARK_BITS = 19
+_MAX_FOUND = 3
 
 
-@dataclass(eq=False)
+class Scope(NamedTuple):
+    """Requests can share KV only if all of this is equal."""
+
+    salt: str | None
+    adapter: Adapter | None
+    namespace: bytes
+
+
+@dataclass(eq=False, slots=True)
 class Transcript:
-    tokens: "array[int]"
-    context: Prompt
-    """The prompt without its tokens."""
-    saved: Saved
+    request_id: str
+    scope: Scope
+    session: str | None
     turn: int
     """The request's number among those with its session id."""
-    marks: list[int] = field(default_factory=list)
+    prompt_tokens: int
+    opening_tokens: int
+    """How many of the prompt's last tokens are the template's, which open the reply."""
+    saved: Saved
+    prompt: bytes
+    """Until the request ends. The tree then has its text, up to ``last``."""
+    last: "Node[Transcript] | None" = None
+    replies: tuple[Reply, ...] = ()
+    number: int = 0
+    """Counts up in the order in which requests end."""
+    admission: int = 0
+    last_admission: int = 0
+    """The numbers of its own admission, and of the engine's last one before its end."""
+    ended_at: float = 0.0
+
+    def is_in_session_of(self, other: "Transcript") -> bool:
+        return self.session is not None and self.session == other.session
+
+    def may_continue(self, other: "Transcript") -> bool:
+        """Two session ids are two conversations, but ``SESSION/AGENT`` may be a fork."""
+        if self.session and other.session:
+            return self.session.partition("/")[0] == other.session.partition("/")[0]
+        return True
+
+
+class Resumable(NamedTuple):
+    """A start of a prompt."""
+
+    num_tokens: int
+    last_user: Transcript
+    why_not: str | None
+    """Why it wasn't stored."""
 
 
 @dataclass(frozen=True)
 class Overlap:
-    """How a prompt relates to an earlier request."""
+    """What the engine had computed of a prompt, as of its arrival."""
 
-    common_tokens: int
-    seen_tokens: int
-    """Up to here the prompt repeats that request, in its place or after a change."""
-    is_whole: bool
-    """The prompt starts with all of it."""
-    other_namespace: str | None
-    """What puts the prompt in another namespace than that request's, if anything does."""
-    saved: Saved
-    saved_tokens: int
-    """This and ``was_saving`` are as of the prompt's arrival."""
-    was_saving: bool
+    comparison: Comparison
+    same_tokens: int = 0
+    """The prompt's longest start that a request in its scope had computed."""
+    computed_by: Transcript | None = None
+    """The latest such request."""
+    was_saving: bool = False
+    stored: Resumable | None = None
+    """What the store would serve, had it lost nothing."""
+    unstored: Resumable | None = None
+    """What it would serve beyond that, had it taken every checkpoint."""
 
 
 class Transcripts:
-    def __init__(self) -> None:
-        self._ended: OrderedDict[int, Transcript] = OrderedDict()  # by conversation, oldest first
-        self._by_mark: dict[int, Transcript] = {}
-        self._by_name: dict[str, Transcript] = {}
-        self._num_tokens = 0
+    """For the explaining thread."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._tree: PrefixTree[Transcript] = PrefixTree()
+        self._numbers = itertools.count(1)
+        self._ended: OrderedDict[int, Transcript] = OrderedDict()  # by number, oldest first
+        self._saving: list[Transcript] = []
+        self._by_session: dict[str, Transcript] = {}
+        # A few runs of tokens from each request, with its number. A later one takes the slot.
+        self._marks = np.zeros(2**_MARK_BITS, np.uint64)
+        self._marked = np.zeros(2**_MARK_BITS, np.int64)
 
     def arrive(
-        self, conversation: int, prompt: Prompt, saved: Saved, *, search: bool = True
-    ) -> tuple[Transcript | None, Overlap | None]:
-        """With ``search``, a prompt that continues no conversation is compared with them all."""
+        self, request_id: str, prompt: Prompt, opening_tokens: int, saved: Saved, *, search: bool
+    ) -> tuple[Transcript | None, Overlap]:
+        """Without ``search``, a prompt is only compared with requests that start like it."""
         if prompt.embeddings:  # its tokens are placeholders
-            return None, None
-        named = self._by_name.get(prompt.conversation or "")
-        turn = named.turn + 1 if named else 0
-        new = Transcript(array("I", prompt.tokens), prompt.with_tokens([]), saved, turn)
-        if own := self._ended.get(conversation):
-            return new, _overlap(own, new, len(own.tokens))
-        if search and (overlap := self._recognise(new)):
-            return new, overlap
-        return new, _overlap(named, new, len(named.tokens)) if named else None
-
-    def end(self, conversation: int, new: Transcript, reply: Sequence[int], kv_tokens: int) -> None:
-        """The engine had computed ``kv_tokens`` of the prompt and the reply."""
-        tokens, size = new.tokens, len(new.tokens)
-        ends = (size * share // 8 for share in range(5, 9))
-        samples = sum((tokens[max(end - _SAMPLE_TOKENS, 0) : end] for end in ends), array("I"))
-        new.marks = _marks(samples)[1].tolist()
-        tokens.extend(reply)
-        del tokens[kv_tokens:]
-        self._forget(conversation)
-        self._ended[conversation] = new
-        self._num_tokens += len(tokens)
-        self._by_mark.update(dict.fromkeys(new.marks, new))
-        if new.context.conversation:
-            self._by_name[new.context.conversation] = new
-        while len(self._ended) > MAX_TRANSCRIPTS or self._num_tokens > MAX_TOKENS:
-            self._forget(next(iter(self._ended)))
-
-    def _recognise(self, new: Transcript) -> Overlap | None:
-        """An earlier request whose later part is in the prompt, maybe moved by a change."""
-        if not self._by_mark:
-            return None
-        places, marks = _marks(new.tokens)
-        hits = Counter(self._by_mark[mark] for mark in self._by_mark.keys() & marks.tolist())
-        overlaps = []
-        for old, _ in hits.most_common(_MAX_CANDIDATES):
-            old_places, old_marks = _marks(old.tokens)
-            common = _common_tokens(old, new)
-            changed = (places + _MARK_TOKENS > common) & (common < len(old.tokens))
-            is_known = np.isin(marks[changed], old_marks)
-            # The change must be followed mostly by old text, or a shared footer would do.
-            mostly = np.flatnonzero(is_known & (np.cumsum(2 * is_known - 1) > 0))
-            is_late = np.isin(marks, old.marks)
-            if is_late[changed][mostly].any():
-                # Text that the prompt has twice can't tell where the old request ends.
-                distinct, counts = np.unique(marks, return_counts=True)
-                once = mostly[np.isin(marks[changed][mostly], distinct[counts == 1])]
-                last = (once if len(once) else mostly)[-1]
-                shift = places[changed][last] - old_places[old_marks == marks[changed][last]][-1]
-                overlaps.append(_overlap(old, new, len(old.tokens) + int(shift)))
-            elif is_late[~changed].any():
-                overlaps.append(_overlap(old, new, 0))
-        return max(
-            overlaps, key=lambda one: (one.seen_tokens, not one.other_namespace), default=None
+            return None, Overlap(Comparison(Relation.NOT_COMPARED))
+        self._note_checkpoints()
+        text = text_of(prompt.tokens, prompt.media)
+        named = self._by_session.get(prompt.conversation or "")
+        scope = Scope(prompt.salt, prompt.adapter, prompt.namespace)
+        turn, size = named.turn + 1 if named else 0, len(prompt.tokens)
+        new = Transcript(
+            request_id, scope, prompt.conversation, turn, size, opening_tokens, saved, text
         )
+        node, same_tokens = self._tree.follow(scope, text)
+        candidates = [named, node and node.owner]
+        if search:
+            candidates += self._found_in(part(text, same_tokens - GRAM_TOKENS + 1))
+        comparisons = (compare(old, new, search=search) for old in dict.fromkeys(candidates) if old)
+        comparison = _closest(new, comparisons)
+        if not (search or comparison.relation.is_own):
+            comparison = Comparison(Relation.NOT_COMPARED)
+        new.replies = comparison.replies
+        if node is None:
+            return new, Overlap(comparison)
+        stored = unstored = None
+        for one in self._resumables(node, same_tokens, size):
+            if one.why_not is None:
+                stored = one
+                break
+            unstored = unstored or one
+        is_saving = node.owner.saved.num_pending > 0
+        return new, Overlap(comparison, same_tokens, node.owner, is_saving, stored, unstored)
 
-    def _forget(self, conversation: int) -> None:
-        if old := self._ended.pop(conversation, None):
-            self._num_tokens -= len(old.tokens)
-            for mark in old.marks:
-                if self._by_mark.get(mark) is old:
-                    del self._by_mark[mark]
-            if self._by_name.get(name := old.context.conversation or "") is old:
-                del self._by_name[name]
+    def end(self, new: Transcript, reply: Sequence[int], kv_tokens: int) -> None:
+        """The engine had computed ``kv_tokens`` of the prompt and the reply."""
+        text, new.prompt = part(new.prompt + text_of(reply), 0, kv_tokens), b""
+        if not text:
+            return
+        size = length(text)
+        own = [Reply(new.prompt_tokens, size)] if size >= new.prompt_tokens else []
+        new.replies = (*(one for one in new.replies if one.end <= size), *own)
+        new.number, new.last = next(self._numbers), self._tree.add(new.scope, text, new)
+        self._ended[new.number] = new
+        self._saving.append(new)
+        if not new.saved.is_wanted:
+            ends = size, new.prompt_tokens
+            new.saved.checkpoints += ((end, "the request said not to") for end in ends)
+        elif new.saved.lacks_reply and size > new.prompt_tokens:
+            new.saved.checkpoints.append((size, "earlier replies weren't sent back"))
+        if new.session:
+            self._by_session[new.session] = new
+        self._mark(new, text)
+        tree = self._tree
+        while (
+            len(self._ended) > MAX_TRANSCRIPTS
+            or tree.num_tokens > MAX_TOKENS
+            or tree.num_nodes > MAX_NODES
+        ):
+            self._forget_oldest()
+
+    def _resumables(
+        self, last: Node[Transcript], same_tokens: int, prompt_tokens: int
+    ) -> Iterator[Resumable]:
+        """Where the prompt could have resumed, longest first."""
+        layout = self._layout
+        # The last token is always computed, and a state can't be wound back for that.
+        limit = min(same_tokens, prompt_tokens - layout.has_state * layout.min_run_tokens)
+        for node in last.upwards():
+            if node.checkpoint and node.end <= limit:
+                yield Resumable(node.end, node.owner, node.checkpoint.why_not)
+            end = min(node.end, limit)
+            end -= end % layout.boundary_tokens
+            if layout.resumes_anywhere and node.pages and end > node.start:
+                yield Resumable(end, node.owner, node.pages.why_not)
+
+    def _note_checkpoints(self) -> None:
+        """A request's last save ends after it."""
+        step = self._layout.boundary_tokens
+        has_window = not (self._layout.has_state or self._layout.resumes_anywhere)
+        for one in self._saving:
+            while one.last and one.saved.checkpoints:
+                end, why_not = one.saved.checkpoints.pop(0)
+                # See ``Layout.held_from``.
+                earlier = range(max((end - REWRITE_TOKENS) // step, 1) * step, end, step)
+                for num_tokens in (end, *(earlier if has_window else ())):
+                    self._tree.mark_checkpoint(one.last, num_tokens, Fate(why_not))
+        self._saving = [one for one in self._saving if one.last and one.saved.num_pending]
+
+    def _mark(self, new: Transcript, text: bytes) -> None:
+        """Marks lie near the ends of its reply and of its last message, and in its second half."""
+        size, message_end = length(text), new.prompt_tokens - new.opening_tokens
+        ends = [size, size - GRAM_TOKENS, message_end, message_end - 2 * GRAM_TOKENS]
+        ends += [size * eighths // 8 for eighths in (5, 6, 7)]
+        runs = (part(text, end - GRAM_TOKENS, end) for end in ends if GRAM_TOKENS <= end <= size)
+        marks = grams(b"".join(runs))[::GRAM_TOKENS]
+        slots = marks >> np.uint64(64 - _MARK_BITS)
+        self._marks[slots], self._marked[slots] = marks, new.number
+
+    def _found_in(self, text: bytes) -> Iterator[Transcript]:
+        """The requests with the most marks in the text, and the latest with any."""
+        marks = grams(text)
+        slots = marks >> np.uint64(64 - _MARK_BITS)
+        hits = self._marked[np.unique(slots[self._marks[slots] == marks])]
+        numbers, counts = np.unique(hits, return_counts=True)
+        most = numbers[np.argsort(counts, kind="stable")]
+        for number in (*most[-_MAX_FOUND:].tolist(), *numbers[-_MAX_FOUND:].tolist()):
+            if old := self._ended.get(number):
+                yield old
+
+    def _forget_oldest(self) -> None:
+        _, old = self._ended.popitem(last=False)
+        assert old.last
+        self._tree.remove_oldest(old.scope, old.last, old)
+        old.last = None
+        if old.session and self._by_session.get(old.session) is old:
+            del self._by_session[old.session]
 
 
-def _marks(tokens: "array[int]") -> tuple[NDArray[np.intp], NDArray[np.uint64]]:
-    """The places and hashes of one run of tokens in eight, chosen by content and not by place."""
-    mixed = (np.frombuffer(tokens, np.uint32) + np.uint64(1)) * _MIXER
-    sums = np.cumsum((mixed ^ (mixed >> np.uint64(29))) * _MIXER)
-    hashes = sums[_MARK_TOKENS:] - sums[:-_MARK_TOKENS]
-    places = np.flatnonzero(hashes < np.uint64(2**61))
-    return places + 1, hashes[places]
-
-
-def _common_tokens(old: Transcript, new: Transcript) -> int:
-    size = min(len(old.tokens), len(new.tokens))
-    old_bytes, new_bytes = memoryview(old.tokens).cast("B"), new.tokens.tobytes()
-    common = bisect.bisect_left(
-        range(1, size + 1), True, key=lambda end: not new_bytes.startswith(old_bytes[: 4 * end])
-    )
-    return min([common, *(one.offset for one in {*old.context.media} ^ {*new.context.media})])
-
-
-def _overlap(old: Transcript, new: Transcript, end_tokens: int) -> Overlap:
-    """``end_tokens`` is where the old request would end in the prompt."""
-    common, was, now = _common_tokens(old, new), old.context, new.context
-    differences = {
-        "under another cache_salt": was.salt != now.salt,
-        "under another LoRA adapter": was.adapter != now.adapter,
-        "after a cache reset": was.namespace != now.namespace,
+def _closest(new: Transcript, comparisons: Iterable[Comparison]) -> Comparison:
+    ranked = [
+        ((one.relation.is_own, bool(one.late_tokens), new.is_in_session_of(old)), one, old)
+        for one in comparisons
+        if (old := one.earlier)
+    ]
+    if not ranked:
+        return Comparison(Relation.UNKNOWN)
+    best_rank, most_tokens = max((rank, one.seen_tokens) for rank, one, _ in ranked)
+    # A fork has a few more of the template's tokens in common with the prompt than its own turn.
+    close = {
+        (one.common_tokens, one.seen_tokens, old.scope == new.scope, old.number): one
+        for rank, one, old in ranked
+        if rank == best_rank and one.seen_tokens > most_tokens - GRAM_TOKENS
     }
-    return Overlap(
-        common,
-        min(max(end_tokens, common), len(new.tokens) - 1),
-        common == len(old.tokens),
-        next((name for name, differs in differences.items() if differs), None),
-        old.saved,
-        old.saved.num_tokens,
-        old.saved.num_pending > 0,
-    )
+    return close[max(close)]

@@ -1,4 +1,4 @@
-"""Our part in vLLM's API server: it finds the session ids that vLLM doesn't know."""
+"""Our part in vLLM's API server: it finds the session and request ids that vLLM ignores."""
 
 import functools
 import sys
@@ -7,6 +7,7 @@ from typing import Any
 
 from kvresume.connectors.log import logger
 from kvresume.connectors.vllm import patches
+from kvresume.connectors.vllm.request_ids import carry_client_id
 from kvresume.connectors.vllm.session_ids import session_id_of
 from kvresume.connectors.vllm.support import has
 
@@ -18,8 +19,12 @@ def name_conversations(is_ours: Callable[[Any], bool]) -> None:
     """
     module, _, name = patches.SERVING.partition(":")
     if serving_class := getattr(sys.modules.get(module), name, None):
-        patches.find_more_session_ids(
-            serving_class, lambda config: is_ours(config) and _is_supported(), _find, _failed
+        patches.read_clients_ids(
+            serving_class,
+            lambda config: is_ours(config) and _is_supported(),
+            _find,
+            carry_client_id,
+            _failed,
         )
 
 

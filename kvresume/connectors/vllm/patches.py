@@ -272,16 +272,27 @@ def keep_embedding_inputs_closed(config_class: type, is_ours: Callable[[Any], bo
         _patch_class(config_class, "_resolve_mm_embedding_inputs", resolve_without_us)
 
 
-def find_more_session_ids(
+def read_clients_ids(
     serving_class: type,
     is_ours: Callable[[Any], bool],
     find: Callable[[Any], str | None],
+    before_response: Callable[[Any, Any], None],
     failed: Callable[[Exception], None],
 ) -> None:
     """Where vLLM's API server finds no session id, have it ask ``find`` with the HTTP request.
 
     Each route has a handler of ``serving_class``. ``is_ours`` gets its engine's KV transfer config.
+    ``before_response`` gets each request to ``/v1/responses``, and its HTTP request.
     """
+
+    def create_responses(own: Method, *arguments: Any, **options: Any) -> Any:
+        try:
+            named = dict(zip(("request", "raw_request"), arguments, strict=False)) | options
+            if named.get("raw_request") is not None:
+                before_response(named["request"], named["raw_request"])
+        except Exception as error:
+            failed(error)
+        return own(*arguments, **options)
 
     def or_ours(own: Method, *arguments: Any, **options: Any) -> Any:
         if session_id := own(*arguments, **options):
@@ -301,6 +312,8 @@ def find_more_session_ids(
             if transfer_config is not None and is_ours(transfer_config):
                 for name in (need.partition("(")[0] for need in FOR_SESSION_IDS):
                     setattr(handler, name, functools.partial(or_ours, getattr(handler, name)))
+                if own := getattr(handler, "create_responses", None):
+                    handler.create_responses = functools.partial(create_responses, own)
         except Exception as error:
             failed(error)
 

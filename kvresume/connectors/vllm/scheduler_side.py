@@ -14,6 +14,7 @@ from kvresume.bridge.admission.decision import Verdict
 from kvresume.bridge.admission.waiters import waiters
 from kvresume.bridge.checkpoints import Ending
 from kvresume.bridge.core import Bridge, Setup
+from kvresume.bridge.explain.history import End
 from kvresume.bridge.layout import Tables
 from kvresume.bridge.messages import (
     Delete,
@@ -40,6 +41,7 @@ from kvresume.connectors.vllm.progress import Progress, min_last_chunk_tokens
 from kvresume.connectors.vllm.prompts import is_cacheable, prompt_of
 from kvresume.connectors.vllm.protocols import Blocks, Step, WorkerOutput
 from kvresume.connectors.vllm.reporting import Reporting
+from kvresume.connectors.vllm.request_ids import client_id_of
 from kvresume.connectors.vllm.resets import Resets
 from kvresume.connectors.vllm.startup import EngineInfo
 from kvresume.connectors.vllm.storage import Storage
@@ -123,7 +125,9 @@ class SchedulerSide:
             hints = replace(hints, save=hints.save and cacheable)
             priority = handle.priority * (self._config.scheduler_config.policy == "priority")
             stops = handle.sampling_params.all_stop_token_ids if handle.sampling_params else set()
-            request = bridge.arrive(handle.request_id, handle, prompt, hints, priority, stops, now)
+            request = bridge.arrive(
+                handle.request_id, handle, prompt, hints, priority, stops, client_id_of(handle), now
+            )
             self.progress.arrived(request)
         self.resets.queued(handle)
         skips = compat.skips_cache(handle)  # vLLM ignores our answer for such a request
@@ -189,7 +193,7 @@ class SchedulerSide:
             reply=handle.all_token_ids[handle.num_tokens - handle.num_output_tokens :],
             failed=handle.status.name == "FINISHED_ERROR",
         )
-        if cut := self.bridge.close(request, ending, now):
+        if cut := self.bridge.close(request, ending, _end_of(handle), now):
             self.progress.save(request, cut, tables, ending.computed_tokens)
         self._new_blocks.finished(handle, tables)
         self._flush()
@@ -336,6 +340,7 @@ class SchedulerSide:
             "copies_in_flight": bridge.restores.num_copies,
             "saves_pending": len(bridge.saves.pending),
             "conversations": len(bridge.conversations),
+            "more_room": bridge.more_room(),
             "layout": {
                 "groups": [
                     {"kind": g.kind, "block_tokens": g.block_tokens, "reach_tokens": g.reach_tokens}
@@ -366,6 +371,13 @@ class SchedulerSide:
                 self._outbox.workers.append(Delete(event.object_ids))
 
 
+def _end_of(handle: protocols.Request) -> End:
+    if handle.status.name == "FINISHED_ABORTED":
+        has_stop_strings = handle.sampling_params and handle.sampling_params.stop
+        return End.STOPPED if has_stop_strings and handle.num_output_tokens else End.ABORTED
+    return End.FAILED if handle.status.name == "FINISHED_ERROR" else End.FINISHED
+
+
 def _setup(settings: Settings, engine: EngineInfo, storage: Storage) -> Setup:
     directory = storage.store.directory
     return Setup(
@@ -384,4 +396,5 @@ def _setup(settings: Settings, engine: EngineInfo, storage: Storage) -> Setup:
         make_way_seconds=settings.make_way_after,
         max_wait_seconds=None if settings.max_wait == "auto" else settings.max_wait,
         name_seed=os.urandom(16),
+        tiers=storage.tiers(engine.layout),
     )

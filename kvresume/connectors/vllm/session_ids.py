@@ -35,10 +35,19 @@ def session_id_of(headers: Mapping[str, str], body: object) -> str | None:
 
 def session_and_label(session_id: str | None) -> tuple[str | None, str | None]:
     """For the engine. A ``prompt_cache_key`` is only a label: many conversations may share one."""
+    session_id = session_id and header_text(session_id)  # vLLM may have read it from a header
     if session_id and session_id.startswith(_LABEL):
         return None, conversation_name(session_id.removeprefix(_LABEL))
     return conversation_name(session_id), None
 
 
+def header_text(value: str) -> str:
+    """HTTP servers decode a header as Latin-1, and clients send UTF-8."""
+    try:
+        return value.encode("latin-1").decode()
+    except UnicodeError:
+        return value
+
+
 def _first(headers: Mapping[str, str], names: Iterable[str]) -> str | None:
-    return next(filter(None, map(headers.get, names)), None)
+    return next(map(header_text, filter(None, map(headers.get, names))), None)

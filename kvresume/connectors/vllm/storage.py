@@ -6,8 +6,11 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from kvresume.bridge.explain.more_room import Tier
+from kvresume.bridge.layout import Layout
 from kvresume.bridge.messages import DirectoryEvent, Evicted
 from kvresume.connectors.directory.service import DirectoryService
+from kvresume.connectors.directory.sizes import Sizes
 from kvresume.connectors.directory.store import open_store
 from kvresume.connectors.log import logger
 from kvresume.connectors.thread import JobThread
@@ -70,6 +73,36 @@ class Storage:
     def has_news(self) -> bool:
         return not self.inbox.empty() or bool(self.announcer and self.announcer.has_events)
 
+    def tiers(self, layout: Layout) -> list[Tier]:
+        """Those whose misses a larger setting could have spared."""
+        directory = self.store.directory
+        store = Tier(
+            "store_size" if self.is_lasting else "host_memory",
+            "recompute",
+            size_bytes=lambda: directory.capacity_bytes if self.is_lasting else self._host_bytes,
+            capacity_blocks=lambda: directory.capacity_blocks,
+            used_share=lambda: directory.used_bytes / max(directory.capacity_bytes, 1),
+            keeps_running=not directory.running_is_spare,
+            lifetime_seconds=self._settings.store_lifetime,
+        )
+        if not self.keeps_copies:
+            return [store]
+        block_bytes = max(Sizes(layout, layout.page_bytes).block_bytes(layout.writers))
+        host = Tier(
+            "host_memory",
+            "store_read",
+            size_bytes=lambda: self._host_bytes,
+            capacity_blocks=lambda: self._host_room_bytes // block_bytes,
+            used_share=lambda: self._host_used_bytes / self._host_bytes,
+            keeps_running=False,
+            lifetime_seconds=None,
+        )
+        return [store, host]
+
+    @property
+    def _host_used_bytes(self) -> int:
+        return sum(rank.host_used_bytes for rank in self.ranks.values())
+
     def status(self) -> dict[str, Any]:
         """Safe to call from another thread."""
         directory, ranks = self.store.directory, self.ranks.values()
@@ -94,7 +127,7 @@ class Storage:
             },
             "host_memory": {
                 "mode": self._settings.host_mode,
-                "used_bytes": sum(rank.host_used_bytes for rank in ranks),
+                "used_bytes": self._host_used_bytes,
                 "capacity_bytes": self._host_bytes,
                 "auto": self._settings.given_host_bytes is None,
                 "limited_by": self._limited_by,
