@@ -39,10 +39,11 @@ $(INSTALLED): pyproject.toml | $(UV)
 	rm -f .venv/.installed-*
 	touch $@
 
-# Beside vLLM are the two packages that later releases need and the CPU build doesn't.
+# Beside vLLM are two packages that later releases need and the CPU build doesn't, and NIXL.
 $(RELEASE)/overlaid: e2e/release.py | $(INSTALLED)
 	rm -rf $(RELEASE)
-	$(INSTALL) --no-deps --target $(RELEASE) vllm==$(VLLM) orjson==3.13.0 'meteorjson<4'
+	$(INSTALL) --no-deps --target $(RELEASE) vllm==$(VLLM) orjson==3.13.0 'meteorjson<4' \
+	  nixl==1.5.2 nixl-cu13==1.5.2
 	.venv/bin/python -m e2e.release $(RELEASE)
 
 programs: env
@@ -62,7 +63,7 @@ check: lint programs
 test: programs
 	$(PYTEST) tests
 	$(SIMULATE) --seeds 260
-	.venv/bin/pytest e2e --ignore e2e/test_release.py
+	.venv/bin/pytest e2e --ignore-glob 'e2e/test_release*'
 	$(MAKE) test-release
 
 test-release: programs $(if $(filter cpu,$(ENGINE)),$(RELEASE)/overlaid)
@@ -70,7 +71,7 @@ test-release: programs $(if $(filter cpu,$(ENGINE)),$(RELEASE)/overlaid)
 	|| { echo "For vLLM $(VLLM), add ENGINE=cpu"; exit 1; }
 	$(ON_RELEASE) $(PYTEST) tests -m 'not any_release'
 	$(ON_RELEASE) $(SIMULATE) --seeds 260 --first 260
-	$(ON_RELEASE) .venv/bin/pytest e2e/test_release.py
+	$(ON_RELEASE) .venv/bin/pytest e2e/test_release*.py
 
 test-install: programs
 	.venv/bin/python -m e2e.install $(UV) $(VLLM)

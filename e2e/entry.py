@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import runpy
+import sys
 import time
 from pathlib import Path
 
@@ -53,7 +54,18 @@ def install_faults(switch):
     compat.skips_cache = lambda request: fault() == "read nothing" or skips_cache(request)
 
 
+def run_without_api_server():
+    """As `vllm serve --headless`, whose command line crashes on the CPU build."""
+    from vllm.entrypoints.cli import serve
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    serve.ServeSubcommand.cmd(serve.make_arg_parser(FlexibleArgumentParser()).parse_args())
+
+
 if __name__ == "__main__":
     fork_as_on_a_gpu()
     install_faults(Path(os.environ["E2E_FAULT_FILE"]))
-    runpy.run_module(API_SERVER, run_name="__main__")
+    if "--headless" in sys.argv:
+        run_without_api_server()
+    else:
+        runpy.run_module(API_SERVER, run_name="__main__")

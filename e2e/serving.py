@@ -108,24 +108,32 @@ def restored(answer):
     return answer["kv_transfer_params"]["kvresume"]["restored_tokens"]
 
 
-@contextmanager
-def serve(model, log, settings=None, flags=FULL.flags, entry="e2e.entry", others=(), **environment):
-    """With no settings, it is an engine with no cache of any kind. ``others`` are connectors."""
-    port = launch.free_port()
-    cache = ["--no-enable-prefix-caching"]
-    if settings is not None:
-        config = launch.connector_config(settings | {"status_port": port})
-        if others:
-            config = {"kv_connector": "MultiConnector", "kv_role": "kv_both"} | {
-                "kv_connector_extra_config": {"connectors": [*others, config]}
-            }
-        cache = ["--enable-prefix-caching", "--kv-transfer-config", json.dumps(config)]
+def engine_environment(log):
     usual = launch.ONE_CPU_THREAD | {
         "VLLM_SERVER_DEV_MODE": "1",
         "TORCH_COMPILE_DISABLE": "1",  # the first request for logprobs would compile for 20 s
         "E2E_FAULT_FILE": str(log.with_name("fault")),
         "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *release.FOLDERS]),
     }
-    usual |= release.ENVIRONMENT if release.FOLDERS else {}
-    with launch.vllm_server(str(model), [*flags, *cache], log, usual | environment, entry) as own:
+    return usual | (release.ENVIRONMENT if release.FOLDERS else {})
+
+
+@contextmanager
+def serve(model, log, settings=None, flags=FULL.flags, entry="e2e.entry", others=(), **environment):
+    """With no settings, it is an engine with no cache of any kind.
+
+    ``others`` are a MultiConnector's children. Ours is the last, or takes the place of a None.
+    """
+    port = launch.free_port()
+    cache = ["--no-enable-prefix-caching"]
+    if settings is not None:
+        config = launch.connector_config(settings | {"status_port": port})
+        if others:
+            children = [one or config for one in (others if None in others else [*others, None])]
+            role = next(filter(None, others))["kv_role"]
+            config = {"kv_connector": "MultiConnector", "kv_role": role}
+            config["kv_connector_extra_config"] = {"connectors": children}
+        cache = ["--enable-prefix-caching", "--kv-transfer-config", json.dumps(config)]
+    environment = engine_environment(log) | environment
+    with launch.vllm_server(str(model), [*flags, *cache], log, environment, entry) as own:
         yield Server(own.url, f"http://127.0.0.1:{port}/status", log, own.process)

@@ -52,9 +52,9 @@ def start(model, store, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     with ExitStack() as engines:
 
-        def start(settings=None, model=model, **options):
+        def start(settings=None, model=model, kind=Engine, **options):
             defaults = {"store": str(store), "host_memory": "16MiB", "status_port": "off"}
-            engine = Engine(model, defaults | (settings or {}), **options)
+            engine = kind(model, defaults | (settings or {}), **options)
             engines.callback(engine.close)
             return engine
 

@@ -1,7 +1,10 @@
-"""What a client may say about a request. docs/retention.md lists the hints."""
+"""What a request's ``kv_transfer_params`` tell us, and what its response's get from us.
+
+docs/retention.md lists the hints that a client may give.
+"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 MAX_KEEP_SECONDS = 3600
@@ -19,6 +22,12 @@ class Hints:
     """The named keeps that end as this request arrives."""
     invalidate: frozenset[str] = frozenset()
     """The named keeps that end with their conversations, unless those have another keep."""
+    remote_prefill: bool = False
+    """A prefill engine has computed the prompt, and another connector is to fetch its KV."""
+    remote_decode: bool = False
+    """This is the prefill engine. Its one token is thrown away, and a decode engine replies."""
+    erased_under: str | None = None
+    """From the prefill engine's ``Report``."""
 
     @property
     def stores(self) -> bool:
@@ -31,16 +40,41 @@ _IS_VALID: dict[str, Callable[[Any], bool]] = {
     "keep_seconds": lambda value: type(value) in (int, float) and 0 <= value <= MAX_KEEP_SECONDS,
     "read_from": lambda value: value == "store",
 }
+_COUNTS = "restored_tokens", "store_tokens"
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a response says. A proxy passes a prefill engine's on, in the decode request."""
+
+    restored_tokens: int = 0
+    store_tokens: int = 0
+    hints: Hints = field(default_factory=Hints)
+    erased_under: str | None = None
+    """The engine's namespace id, if the prompt's last pages hold no other request's tokens."""
+
+    def as_params(self) -> dict[str, Any]:
+        own: dict[str, Any] = {name: getattr(self, name) for name in _COUNTS}
+        if self.hints.remote_decode:
+            own |= {name: value for name in _IS_VALID if (value := getattr(self.hints, name))}
+            own |= {"save": self.hints.save, "erased_under": self.erased_under}
+        return {"kvresume": own}
 
 
 def parse_hints(params: object) -> tuple[Hints, int]:
     """From a request's ``kv_transfer_params``. Also returns how many hints were ignored."""
-    given = params.get("kvresume") if isinstance(params, dict) else None
+    params = params if isinstance(params, dict) else {}
+    given = params.get("kvresume")
+    hints = Hints(
+        remote_prefill=bool(params.get("do_remote_prefill")),
+        remote_decode=bool(params.get("do_remote_decode")),
+    )
     if not isinstance(given, dict):
-        return Hints(), int(given is not None)
+        return hints, int(given is not None)
     valid = {
         name: given[name]
         for name, check in _IS_VALID.items()
         if name in given and check(given[name])
     }
-    return Hints(**valid), len(given) - len(valid)
+    ignored = given.keys() - {*valid, *_COUNTS, "erased_under"}
+    return replace(hints, **valid, erased_under=given.get("erased_under")), len(ignored)

@@ -1,5 +1,6 @@
 """How an engine's KV cache is cut into pages, and which of them a request needs to continue."""
 
+import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -106,10 +107,21 @@ class Layout:
     """How many of a prompt's last tokens a restore must leave to the model."""
     needs_edges: bool = False
     """Even in a prompt, a checkpoint can end only at an edge. If not, drafts make it inexact."""
+    host_starts: tuple[int, ...] = (0,)
+    """Each host's first rank."""
 
     @property
     def num_ranks(self) -> int:
         return len(self.page_bytes)
+
+    @property
+    def num_hosts(self) -> int:
+        return len(self.host_starts)
+
+    def host_of(self, rank: int) -> range:
+        """The ranks on its host."""
+        host = bisect.bisect_right(self.host_starts, rank) - 1
+        return range(*(*self.host_starts, self.num_ranks)[host : host + 2])
 
     @property
     def has_state(self) -> bool:

@@ -62,14 +62,14 @@ class Extent(msgspec.Struct, frozen=True, array_like=True, gc=False):
     page_bytes: int
 
 
-def sharing_ranks(pages: Sequence[Sequence[Page]], rank: int) -> list[int]:
-    """The ranks that list the same objects as this one. ``pages`` are some blocks', by rank."""
+def sharing_ranks(pages: Sequence[Sequence[Page]], rank: int, host_ranks: range) -> list[int]:
+    """The ranks of its host that list the same objects. ``pages`` are some blocks', by rank."""
     first_id = pages[rank][0].object_id
-    return [other for other, own in enumerate(pages) if own and own[0].object_id == first_id]
+    return [one for one in host_ranks if pages[one] and pages[one][0].object_id == first_id]
 
 
 def home_rank(identifier: bytes, sharers: Sequence[int]) -> int:
-    """Which of the ranks that share an object keeps it in host memory for them all."""
+    """Which of a host's ranks that share an object keeps it in memory for them all."""
     return sharers[zlib.crc32(identifier) % len(sharers)]
 
 
@@ -192,7 +192,8 @@ class Checkpoint:
             for manifest, blocks in self.sources(index, group, live) or ():
                 by_rank = manifest.groups[index].pages_of(blocks)
                 for rank, pages in enumerate(by_rank):
-                    if not pages or rank != (sharers := sharing_ranks(by_rank, rank))[0]:
+                    sharers = sharing_ranks(by_rank, rank, layout.host_of(rank)) if pages else []
+                    if sharers[:1] != [rank]:
                         continue
                     for page in pages:
                         home = rank if len(sharers) == 1 else home_rank(page.object_id, sharers)

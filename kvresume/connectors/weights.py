@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import platformdirs
 from blake3 import blake3
 
 from kvresume.bridge.keys import Adapter, digest
 from kvresume.connectors.log import logger
+from kvresume.settings import Settings
 
 _PATTERNS = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.tensors"),
@@ -27,6 +29,11 @@ Signature = tuple[int, ...]
 
 class UnknownWeightsError(Exception):
     """We can't tell which weights the engine loaded."""
+
+
+def memo_folder(settings: Settings) -> Path:
+    """Where the digests of files are remembered for later starts."""
+    return (settings.folder or platformdirs.user_cache_path("kvresume")) / "digests"
 
 
 def weight_files(path: Path) -> dict[str, Signature]:

@@ -46,3 +46,4 @@ class CheckedCore(Core):
             for output in outputs.outputs:
                 if params := output.kv_transfer_params:
                     self.restored[output.request_id] = params["kvresume"]["restored_tokens"]
+        return by_client

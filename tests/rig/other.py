@@ -63,14 +63,14 @@ class OtherConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = lambda *_, **__: None
 
 
-def beside(transfer_config, index):
+def beside(transfer_config, index, name, role):
     """MultiConnector's config with the other child at that index, and vLLM's default policy."""
     names = "kv_connector", "kv_connector_module_path", "kv_role", "kv_connector_extra_config"
-    children = [{name: getattr(transfer_config, name) for name in names}]
-    other = "OtherConnector", __name__, "kv_both", {}
+    children = [{one: getattr(transfer_config, one) for one in names} | {"kv_role": role}]
+    other = name, __name__ if name in globals() else None, role, {}
     children.insert(index, dict(zip(names, other, strict=True)))
     extra = {"connectors": children}
-    return KVTransferConfig("MultiConnector", kv_role="kv_both", kv_connector_extra_config=extra)
+    return KVTransferConfig("MultiConnector", kv_role=role, kv_connector_extra_config=extra)
 
 
 class MaybeBesideOther(CheckedCore):
@@ -78,11 +78,14 @@ class MaybeBesideOther(CheckedCore):
 
     other_index = None
     other = None
+    other_name, role = "OtherConnector", "kv_both"
 
     def __init__(self, config, cache, model, clock=None):
         if self.other_index is not None:
             config = copy.copy(config)
-            config.kv_transfer_config = beside(config.kv_transfer_config, self.other_index)
+            config.kv_transfer_config = beside(
+                config.kv_transfer_config, self.other_index, self.other_name, self.role
+            )
         super().__init__(config, cache, model, clock)
         if self.other_index is not None:
             children = list(self.connector._connectors)
@@ -96,7 +99,8 @@ class MaybeBesideOther(CheckedCore):
             return super().execute(scheduled)
         both = scheduled.kv_connector_metadata
         scheduled.kv_connector_metadata = both.metadata[1 - self.other_index]
-        ended = self._run_other_loads()  # before ours erases, as nothing orders the two
+        # Before ours erases, as nothing orders the two.
+        ended = self._run_other_loads(both.metadata[self.other_index])
         result = super().execute(scheduled)
         scheduled.kv_connector_metadata = both
         output = result.kv_connector_output = result.kv_connector_output or KVConnectorOutput()
@@ -105,10 +109,11 @@ class MaybeBesideOther(CheckedCore):
         output.kv_connector_worker_meta = multi_connector.MultiKVConnectorWorkerMetadata(reports)
         output.finished_recving = (output.finished_recving or set()) | ended.finished_recving
         output.failed_recving = output.failed_recving | ended.failed_recving
+        output.finished_sending = ended.finished_sending
         output.invalid_block_ids = ended.invalid_block_ids
         return result
 
-    def _run_other_loads(self):
+    def _run_other_loads(self, metadata):
         ended = KVConnectorOutput(finished_recving=set())
         for load in list(self.other.loads):
             request_id, is_async = load.request.request_id, load.steps > 0

@@ -117,6 +117,7 @@ class LimitedBackfill:
         is_held = (
             now < until
             and not _goes_if_it_fits(restore)
+            and not conversation.hints.remote_prefill  # its prefill is paid for, and holds blocks
             and self._warm_set.excludes(conversation, now)
         )
         if is_held and self._queue.enforces:

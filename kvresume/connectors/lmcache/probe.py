@@ -71,10 +71,10 @@ def probe(backend: ConfiguredBackend) -> None:
 class _Trial:
     def __init__(self, backend: ConfiguredBackend) -> None:
         self._backend = backend
-        self._host = HostMemory(HostBuffer(2**20), time.monotonic, keep_copies=False)
+        self._host = host = scratch_memory()
         self._id = RESERVED_PREFIX + os.urandom(8)
         self._is_stored = False
-        self._writer, self._reader = self._new_store(), self._new_store()
+        self._writer, self._reader = scratch_store(backend, host), scratch_store(backend, host)
 
     def run(self) -> None:
         self._reader.connect()  # first, as some adapters read their index only when they start
@@ -103,8 +103,7 @@ class _Trial:
         if self._is_stored:
             with suppress(StoreError):
                 self._writer.delete_now([self._id])
-        if busy := [store for store in (self._writer, self._reader) if not store.close()]:
-            threading.Thread(None, _close_when_free, "kvresume-probe", [busy], daemon=True).start()
+        close_soon([self._writer, self._reader])
 
     def _read(self) -> bytes | None:
         if isinstance(self._backend, QueryableBackend) and not self._reader.has(self._id):
@@ -112,10 +111,20 @@ class _Trial:
         with self._host.scratch(self._id, CANARY_BYTES) as item:
             return item.data.tobytes() if self._reader.read([item])[0] else None
 
-    def _new_store(self) -> ObjectStore:
-        health = StoreHealth()
-        health.close()  # so that it logs nothing
-        return ObjectStore(self._backend, f"{uuid.uuid4().hex}.0", self._host, health, STEP_SECONDS)
+
+def scratch_memory() -> HostMemory:
+    return HostMemory(HostBuffer(2**20), time.monotonic, keep_copies=False)
+
+
+def scratch_store(backend: Backend, host: HostMemory) -> ObjectStore:
+    health = StoreHealth()
+    health.close()  # so that it logs nothing
+    return ObjectStore(backend, f"{uuid.uuid4().hex}.0", host, health, STEP_SECONDS)
+
+
+def close_soon(stores: Sequence[ObjectStore]) -> None:
+    if busy := [store for store in stores if not store.close()]:
+        threading.Thread(None, _close_when_free, "kvresume-probe", [busy], daemon=True).start()
 
 
 def _close_when_free(stores: Sequence[ObjectStore]) -> None:

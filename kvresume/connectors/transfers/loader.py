@@ -69,6 +69,7 @@ class Loader:
     def __init__(
         self,
         rank: int,
+        host_ranks: range,
         caches: Mapping[int, GroupCache],
         lane: Lane,
         host: HostMemory,
@@ -77,6 +78,7 @@ class Loader:
         report: Callable[[Loaded], None],
     ) -> None:
         self._rank = rank
+        self._homes = host_ranks if host.keeps_copies else range(rank, rank + 1)
         self._caches = caches
         self._lane = lane
         self._host = host
@@ -107,10 +109,9 @@ class Loader:
     # The sorter's thread.
 
     def _sort(self, restore: _Restore) -> None:
-        segments, has_homes = restore.job.segments or (), self._host.keeps_copies
         hits: list[Batch] = []
         misses: list[Wanted] = []
-        for wanted in wanted_by(self._rank, segments, self._caches, has_homes=has_homes):
+        for wanted in wanted_by(self._rank, restore.job.segments or (), self._caches, self._homes):
             restore.loans.append(loan := self._borrow(wanted, restore))
             found, missing = wanted.split(loan)
             hits += found

@@ -63,8 +63,13 @@ class RankTransfers:
         host: HostMemory,
         budget: HostBudget,
         clock: Callable[[], float],
+        host_ranks: range | None = None,
     ) -> None:
-        """``caches`` is by group, and leaves out those that the rank has no layers of."""
+        """``caches`` is by group, and leaves out those that the rank has no layers of.
+
+        ``host_ranks`` are the ranks on its host, if those aren't all.
+        """
+        host_ranks = host_ranks or range(num_ranks)
         self._rank = rank
         self._device = device = device_of(caches)
         self._reports: queue.SimpleQueue[WorkerReport] = queue.SimpleQueue()
@@ -76,10 +81,21 @@ class RankTransfers:
         self.captures = captures = Captures(
             caches, new_lane(device), host, budget.num_slots, stages_that_fit(caches)
         )
-        self.loader = Loader(rank, caches, new_lane(device), host, budget, speeds, report)
+        self.loader = Loader(
+            rank, host_ranks, caches, new_lane(device), host, budget, speeds, report
+        )
         readers = self.loader.readers
         self.saver = Saver(
-            rank, num_ranks, caches, new_lane(device), captures, host, budget, readers, report
+            rank,
+            num_ranks,
+            host_ranks,
+            caches,
+            new_lane(device),
+            captures,
+            host,
+            budget,
+            readers,
+            report,
         )
         self.prefetcher = Prefetcher(host, budget, speeds, self.loader)
         savers = self.saver.copier, self.saver.writer

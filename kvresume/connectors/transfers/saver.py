@@ -58,6 +58,7 @@ class Saver:
         self,
         rank: int,
         num_ranks: int,
+        host_ranks: range,
         caches: Mapping[int, GroupCache],
         lane: Lane,
         captures: Captures,
@@ -68,6 +69,7 @@ class Saver:
     ) -> None:
         self._rank = rank
         self._num_ranks = num_ranks
+        self._host_ranks = host_ranks
         self._caches = caches
         self._lane = lane
         self._captures = captures
@@ -263,8 +265,9 @@ class Saver:
             )
 
     def _is_home(self, job: Store, group: int, item: HostObject) -> bool:
+        assert job.writers
         writer = self._writer_of(job, group)
-        sharers = [rank for rank, own in enumerate(job.writers or ()) if own[group] == writer]
+        sharers = [rank for rank in self._host_ranks if job.writers[rank][group] == writer]
         return home_rank(item.id, sharers) == self._rank
 
     def _writer_of(self, job: Store, group: int) -> int:

@@ -60,9 +60,9 @@ class Wanted:
 
 
 def wanted_by(
-    rank: int, segments: Sequence[Segment], caches: Mapping[int, GroupCache], *, has_homes: bool
+    rank: int, segments: Sequence[Segment], caches: Mapping[int, GroupCache], homes: range
 ) -> list[Wanted]:
-    """A rank's pages by group and home. With ``has_homes``, one rank keeps each shared page."""
+    """A rank's pages by group and home. Of the ranks in ``homes``, one keeps each shared page."""
     found: dict[tuple[int, int], Wanted] = {}
 
     def add(group: int, home: int, pages: Sequence[Page], block_ids: Sequence[int]) -> None:
@@ -74,8 +74,8 @@ def wanted_by(
     for segment in segments:
         if segment.group not in caches or not segment.block_ids:
             continue
-        pages, sharers = segment.pages[rank], sharing_ranks(segment.pages, rank)
-        if has_homes and len(sharers) > 1:
+        pages, sharers = segment.pages[rank], sharing_ranks(segment.pages, rank, homes)
+        if len(sharers) > 1:
             for page, block_id in zip(pages, segment.block_ids, strict=True):
                 add(segment.group, home_rank(page.object_id, sharers), [page], [block_id])
         else:

@@ -15,10 +15,7 @@ hide that, and could give wrong KV.
 """
 
 import re
-import sys
-import traceback
 from collections.abc import Sequence
-from typing import Any
 
 import vllm
 
@@ -107,12 +104,6 @@ def hits_inside_blocks(manager: Manager) -> bool:
 def writes_new_blocks_early(kv_cache_config: CacheConfig, manager: Manager | None) -> bool:
     """vLLM zeroes reused blocks, or copies into them, before it gives a connector the step."""
     return manager is None or kv_cache_config.needs_kv_cache_zeroing or hits_inside_blocks(manager)
-
-
-def outermost_connector(connector: Any, base_class: type) -> Any:
-    """Call while it is constructed. MultiConnector tells a child nothing of itself."""
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return [connector, *(one for one in owners if isinstance(one, base_class))][-1]
 
 
 def skips_cache(request: Request) -> bool:

@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
+from kvresume.bridge.hints import Report
 from kvresume.bridge.messages import Load
 from kvresume.bridge.outbox import Outbox
 from kvresume.connectors.log import logger
 from kvresume.connectors.status.server import StatusServer, status_token
 from kvresume.connectors.thread import JobThread
-from kvresume.connectors.vllm import compat, groups, startup, support
+from kvresume.connectors.vllm import compat, groups, neighbours, startup, support
 from kvresume.connectors.vllm.groups import UnsupportedError
 from kvresume.connectors.vllm.guard import Guard
 from kvresume.connectors.vllm.metrics import Meter, PromMetrics, Stats
@@ -72,7 +73,7 @@ class KVResumeConnector(base.KVConnectorBase_V1, SupportsHMA):
         self._guard = Guard(logs=is_scheduler)
         self._manager: Manager | None = None
         self._pool: Pool | None = None
-        self._is_only_connector = True
+        self._is_only_connector = self._has_own_handshake = True
         self._storage: Storage | None = None
         self._patches: Patches | None = None
         self._outbox, self.settings = Outbox(), Settings()
@@ -89,19 +90,22 @@ class KVResumeConnector(base.KVConnectorBase_V1, SupportsHMA):
         with self._guard.inspecting():
             transfer_config = vllm_config.kv_transfer_config
             self.settings = parse_settings(transfer_config.kv_connector_extra_config)
-            if transfer_config.kv_role != "kv_both":
+            outermost = neighbours.outermost_connector(self)  # vLLM goes by that one's config
+            self._is_only_connector = outermost is self
+            # Beside another connector, the role is that of a prefill or a decode engine.
+            if self._is_only_connector and transfer_config.kv_role != "kv_both":
                 raise bad_setting("kv_role", transfer_config.kv_role, "'kv_both'")
             if is_scheduler:
                 self._start_status_server()
+            if clash := neighbours.handshake_clash(outermost._kv_transfer_config):
+                self._has_own_handshake = False
+                raise UnsupportedError(clash)
             if missing := [*self._support.for_checkpoints, *_NEW_ABSTRACT_METHODS]:
                 raise UnsupportedError(f"this vLLM is missing APIs: {', '.join(missing)}")
             if problem := lmcache_problem():
                 raise UnsupportedError(problem)
             groups.require_supported(vllm_config, kv_cache_config)
             if is_scheduler:
-                # The scheduler goes by that one's config.
-                outermost = compat.outermost_connector(self, base.KVConnectorBase_V1)
-                self._is_only_connector = outermost is self
                 startup.recompute_failed_loads(outermost._kv_transfer_config)
                 startup.warn_of_embedding_inputs(vllm_config, outermost._kv_transfer_config)
 
@@ -259,7 +263,7 @@ class KVResumeConnector(base.KVConnectorBase_V1, SupportsHMA):
     def build_connector_meta(self, scheduler_output: Step) -> StepJobs:
         self._guarded(lambda side: side.end_pass(scheduler_output), None)
         jobs, self._outbox.workers = self._outbox.workers, []
-        return StepJobs(jobs)
+        return StepJobs(jobs, self.clock()) if jobs else StepJobs()
 
     def update_connector_output(self, connector_output: WorkerOutput) -> None:
         self._guarded(lambda side: side.worker_reports(connector_output), None)
@@ -276,8 +280,8 @@ class KVResumeConnector(base.KVConnectorBase_V1, SupportsHMA):
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> Finished:
         # vLLM frees the request's blocks at once. Our pins keep those that a save still reads.
-        restored, from_store = self._guarded(lambda side: side.finished(request, block_ids), (0, 0))
-        return False, {"kvresume": {"restored_tokens": restored, "store_tokens": from_store}}
+        counts = self._guarded(lambda side: side.finished(request, block_ids), (0, 0))
+        return False, Report(*counts).as_params()
 
     def has_pending_block_frees(self) -> bool:
         return self._guarded(lambda side: side.will_free_blocks(), False)
@@ -344,7 +348,9 @@ class KVResumeConnector(base.KVConnectorBase_V1, SupportsHMA):
         if self.worker_side:
             self.worker_side.transfers.leave_blocks()
 
-    def get_handshake_metadata(self) -> RankReady | RankUnable:
+    def get_handshake_metadata(self) -> RankReady | RankUnable | None:
+        if not self._has_own_handshake:
+            return None
         with self._guard.inspecting():
             if self.worker_side:
                 return self.worker_side.shake_hands()

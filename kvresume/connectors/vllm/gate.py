@@ -38,7 +38,7 @@ class Gate:
         clock: Callable[[], float],
         receive: Callable[[], None],
     ) -> None:
-        """``receive`` gives the bridge the directory's replies that have come."""
+        """``receive`` gives the bridge the new requests, and the directory's replies."""
         self._manager = manager
         self._pool = manager.block_pool
         self._ledger = ledger
@@ -58,10 +58,10 @@ class Gate:
     # One poll, in vLLM's order.
 
     def decides_without_lookup(self, request: Request) -> bool:
+        self._receive()  # what came during the step may free blocks, or end a wait
         admission, restore = self._admission, self.queued.get(request.request_id)
         if restore is None:
             return False
-        self._receive()  # what came during the step may free blocks, or end a wait
         verdict: Verdict | None = Verdict.STOP
         if not (self._is_shut or self._skips_pass()):
             now = self._clock()

@@ -59,31 +59,34 @@ class Namespace:
         layout: Layout,
         page_formats: Sequence[bytes],
         digests: Path | None,
+        hosts_weights: Sequence[list[bytes] | str] = (),
     ) -> None:
-        """With no folder for ``digests`` nothing outlives the process, so no weights are read."""
-        weights = Weights(digests) if digests else None
-        started_ns = _started_ns(vllm_config)
+        """``hosts_weights`` has each host's ``identify_weights``, unless this is the only host.
+
+        With no folder for ``digests`` nothing outlives the process, so no weights are read.
+        """
         self._lasting_key: bytes | None = None
         self._suspended_key: bytes | None = None
-        if weights:
-            try:
+        if digests:
+            first, *others = found = hosts_weights or [identify_weights(vllm_config, digests)]
+            if cause := next((one for one in found if isinstance(one, str)), None):
+                logger.warning("checkpoints will serve this run only: %s", cause)
+            else:
                 self._lasting_key = digest(
-                    [
-                        _weights_digest(weights, model, load, started_ns)
-                        for model, load in _models(vllm_config)
-                    ],
+                    first if all(one == first for one in others) else found,
                     _engine_settings(vllm_config),
                     [(g.kind, g.block_tokens, g.reach_tokens) for g in layout.groups],
                     layout.page_bytes,
                     layout.is_exact,
                     page_formats,
                 )
-            except (UnknownWeightsError, OSError, ValueError) as error:
-                logger.warning("checkpoints will serve this run only: %s", error)
         self.key = self._lasting_key or os.urandom(32)
         # An adapter can then be swapped under a running request, and nothing tells us.
         swappable = vllm.envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
-        self._adapters = Adapters(None if swappable else weights, started_ns)
+        # And another host's files of an adapter can't be read from here.
+        are_known = not swappable and len(hosts_weights) < 2
+        weights = Weights(digests) if digests and are_known else None
+        self._adapters = Adapters(weights, _started_ns(vllm_config))
 
     @property
     def private(self) -> bool:
@@ -107,6 +110,15 @@ class Namespace:
             return Prefixes(prompt)
         identity = self._adapters.identify(prompt.adapter)
         return Prefixes(prompt, identity) if identity else None
+
+
+def identify_weights(vllm_config: Config, digests: Path) -> list[bytes] | str:
+    """The digests of the weights that this host has loaded, or why they are unknown."""
+    weights, started_ns = Weights(digests), _started_ns(vllm_config)
+    try:
+        return [_weights_digest(weights, *one, started_ns) for one in _models(vllm_config)]
+    except (UnknownWeightsError, OSError, ValueError) as error:
+        return str(error) or repr(error)
 
 
 def _started_ns(vllm_config: Config) -> int:

@@ -48,6 +48,12 @@ class NewBlocks:
         """
         self._arrivals[request.request_id] = _Arrival(request, tables, foreign_tokens)
 
+    def came_erased(self, tables: Tables) -> None:
+        """Another connector has filled these blocks from ones that were erased just as ours are."""
+        for table in tables:
+            for block_id in table:
+                self._foreign_until.pop(block_id, None)
+
     def finished(self, request: Request, tables: Tables) -> None:
         num_tokens = request.num_computed_tokens
         for group, table in zip(self._groups, tables, strict=True):

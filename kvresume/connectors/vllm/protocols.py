@@ -39,6 +39,7 @@ class Request(Protocol):
     num_in_flight_tokens: int
     shared_prefix_boundary: int
     replay_start: int
+    prefill_stats: Any
     skip_reading_prefix_cache: bool  # before 0.34
     skip_reading_external_kv: bool  # from 0.34
     has_failed_kv_load: bool  # from 0.36
@@ -113,6 +114,7 @@ class WorkerOutput(Protocol):
 
     kv_connector_worker_meta: Any
     finished_recving: set[str] | None
+    failed_recving: set[str]
     invalid_block_ids: set[int]
 
 

@@ -120,8 +120,6 @@ def _ready_ranks(
     ranks.sort(key=lambda rank: rank.rank)
     if [rank.rank for rank in ranks] != list(range(vllm_config.parallel_config.world_size)):
         raise UnsupportedError("this executor doesn't put all ranks under one scheduler")
-    if len({rank.hostname for rank in ranks}) > 1:
-        raise UnsupportedError("ranks on several hosts are not supported")
     return ranks
 
 
@@ -178,7 +176,10 @@ def settle_layout(
     # Batch invariance would be lost to a last chunk of one token, which runs on decode kernels.
     min_run_tokens = 1 + has_aligned_chunks(kv_cache_config)
     is_exact = not (obstacle or has_drafts)
-    return Layout(groups, page_bytes, is_exact, writers, min_run_tokens, obstacle is not None)
+    host_starts = tuple(sorted({rank.first_rank_of_host for rank in ranks}))
+    return Layout(
+        groups, page_bytes, is_exact, writers, min_run_tokens, obstacle is not None, host_starts
+    )
 
 
 def _pool_tokens(ranks: Sequence[RankReady]) -> int:

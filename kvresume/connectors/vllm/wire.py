@@ -16,6 +16,8 @@ HandshakeMetadata: Any = base_class("KVConnectorHandshakeMetadata")
 @dataclass
 class StepJobs(KVConnectorMetadata):
     jobs: list[WorkerJob] = field(default_factory=list)
+    now: float = 0.0
+    """The scheduler's time, in a step that has jobs."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,19 @@ class StepReports(WorkerMetadata):
         return StepReports(self.reports + other.reports, self.ranks | other.ranks)
 
 
+@dataclass(frozen=True)
+class HostProof:
+    """What a host that may not be the scheduler's has found of the store and the weights."""
+
+    token: bytes | None
+    """The id of an object that it has written to the store, if it could."""
+    weights: list[bytes] | str
+    """The digests of its weights, or why they are unknown."""
+
+
 @dataclass
 class RankReady(HandshakeMetadata):
     rank: int
-    hostname: str
     page_bytes: list[int]
     """By group."""
     budget: HostBudget
@@ -54,6 +65,8 @@ class RankReady(HandshakeMetadata):
     numa_node: int | None = None
     limited_by: str | None = None
     """Whose lack of memory kept ``host_memory: auto`` below what the pool calls for."""
+    first_rank_of_host: int = 0
+    proof: HostProof | None = None
 
 
 @dataclass

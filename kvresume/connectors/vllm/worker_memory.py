@@ -31,15 +31,16 @@ class WorkerMemory:
         num_blocks: int,
         clock: Callable[[], float],
         *,
+        num_host_ranks: int,
         peer_ranks: Sequence[int],
     ) -> None:
-        """Its peers have pages equal to its own.
+        """Its peers are on its host, and have pages equal to its own.
 
         Raises ``SettingsError``, ``UnsupportedError`` or ``CopyCheckError``.
         """
         self._config = vllm_config
         self._device = device_of(caches)
-        self._peer_ranks = peer_ranks
+        self._num_host_ranks, self._peer_ranks = num_host_ranks, peer_ranks
         self._new_buffer = HostBuffer.shareable if peer_ranks else HostBuffer
         self._lender: Lender | None = None
         self._agreement: Agreement | None = None
@@ -87,7 +88,7 @@ class WorkerMemory:
             buffer.close()
 
     def _given_buffer(self, given_bytes: int, minimum_bytes: int) -> HostBuffer:
-        num_ranks = self._config.parallel_config.world_size
+        num_ranks = self._num_host_ranks
         if given_bytes // num_ranks < minimum_bytes:
             accepted = f"at least {-(-minimum_bytes * num_ranks // 2**20)}MiB for this model"
             raise bad_setting("host_memory", given_bytes, accepted)
@@ -102,7 +103,7 @@ class WorkerMemory:
         needs = Needs(
             pool_bytes,
             minimum_bytes,
-            local_ranks=parallel.world_size * max(parallel.data_parallel_size_local, 1),
+            local_ranks=self._num_host_ranks * max(parallel.data_parallel_size_local, 1),
             has_gpu=self._device.type == "cuda",
             num_peers=len(self._peer_ranks),
             later_bytes=self._later_bytes(pool_bytes),
@@ -118,7 +119,7 @@ class WorkerMemory:
 
     def _later_bytes(self, pool_bytes: int) -> int:
         if self._device.type == "cpu":  # the other ranks may be yet to allocate their pools
-            return pool_bytes - pool_bytes // int(self._config.parallel_config.world_size)
+            return pool_bytes - pool_bytes // self._num_host_ranks
         if self._config.model_config.enable_sleep_mode:  # which moves all but the pool to the host
             free_bytes, total_bytes = torch.cuda.mem_get_info(self._device)
             return max(total_bytes - free_bytes - pool_bytes, 0)

@@ -1,7 +1,6 @@
 """The connector inside each worker."""
 
 import platform
-import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +28,7 @@ from kvresume.connectors.vllm.groups import (
     shard_ranks,
     token_order,
 )
+from kvresume.connectors.vllm.hosts import SchedulersClock, prove_host, ranks_of_host
 from kvresume.connectors.vllm.protocols import CacheConfig, Config
 from kvresume.connectors.vllm.wire import RankReady, RankState, StepJobs, StepReports
 from kvresume.connectors.vllm.worker_memory import WorkerMemory
@@ -53,8 +53,6 @@ class WorkerSide:
     ) -> None:
         """Raises ``UnsupportedError`` if this rank's pages can't be copied."""
         parallel, num_blocks = vllm_config.parallel_config, kv_cache_config.num_blocks
-        if parallel.nnodes_within_dp > 1:  # the scheduler would say so only after we took memory
-            raise UnsupportedError("ranks on several hosts are not supported")
         self._rank: int = parallel.rank
         self._settings = settings
         self._backend = backend_of(settings)
@@ -83,10 +81,17 @@ class WorkerSide:
         num_pooled_tokens = pool_tokens(layer.spec for layers in groups for layer in layers)
         page_format = _page_format(vllm_config, groups, device_of(caches))
         shares = replicated and settings.host_mode == "cache" and self._backend
-        peer_ranks = _twins(vllm_config, [groups[i][0] for i in replicated]) if shares else []
+        twins = _twins(vllm_config, [groups[i][0] for i in replicated]) if shares else []
+        host_ranks, self._schedulers_clock = ranks_of_host(parallel), SchedulersClock(clock)
         try:
             self._memory = memory = WorkerMemory(
-                settings, vllm_config, caches, num_blocks, clock, peer_ranks=peer_ranks
+                settings,
+                vllm_config,
+                caches,
+                num_blocks,
+                self._schedulers_clock,
+                num_host_ranks=len(host_ranks),
+                peer_ranks=[rank for rank in twins if rank in host_ranks],
             )
         except CopyCheckError as error:
             text = f"rank {self._rank}'s copies fail their check: {error}"
@@ -94,7 +99,6 @@ class WorkerSide:
         budget, buffer = memory.budget, memory.host.buffer
         self._handshake = RankReady(
             self._rank,
-            socket.gethostname(),
             page_bytes,
             budget,
             num_pooled_tokens,
@@ -104,9 +108,18 @@ class WorkerSide:
             is_pinned=buffer.is_pinned,
             numa_node=buffer.numa_node,
             limited_by=memory.limited_by,
+            first_rank_of_host=host_ranks[0],
+            proof=prove_host(settings, vllm_config, host_ranks),
         )
         self.transfers = RankTransfers(
-            self._rank, parallel.world_size, caches, memory.new_lane, memory.host, budget, clock
+            self._rank,
+            parallel.world_size,
+            caches,
+            memory.new_lane,
+            memory.host,
+            budget,
+            clock,
+            host_ranks,
         )
         self.transfers.loader.peers = memory.peers
 
@@ -117,8 +130,10 @@ class WorkerSide:
 
     def begin_step(self, step: StepJobs) -> None:
         self._jobs = step.jobs
-        if step.jobs and isinstance(first := step.jobs[0], UseStore):
-            self._use_store(first.owner)
+        if step.jobs:
+            self._schedulers_clock.set(step.now)
+            if isinstance(first := step.jobs[0], UseStore):
+                self._use_store(first.owner)
         self.transfers.start(step.jobs)
 
     def kv_written(self) -> None:

@@ -40,17 +40,13 @@ def check_settings(setup: Setup) -> Iterator[Finding]:
 
 def _setting_faults(setup: Setup) -> Iterator[Finding]:
     ours, whole = setup.connector_config, setup.transfer_config
-    if (role := ours.get("kv_role")) != "kv_both":
+    if (role := ours.get("kv_role")) != "kv_both" and (ours is whole or role is None):
         text = f"kv_role is {'missing' if role is None else repr(role)}."
         yield Finding("settings", Level.ERROR, text, 'Set "kv_role": "kv_both".')
     if misplaced := ", ".join(key for key in ours if key in Settings.model_fields):
         text = f"vLLM has no field {misplaced} in --kv-transfer-config."
         fix = f"Move {misplaced} into kv_connector_extra_config."
         yield Finding("settings", Level.ERROR, text, fix)
-    if ours is not whole and whole.get("kv_load_failure_policy") != "recompute":
-        text = "Inside a MultiConnector, a failed load would fail its request."
-        fix = 'Set "kv_load_failure_policy": "recompute" on the outer connector.'
-        yield Finding("settings", Level.WARNING, text, fix)
     if setup.settings.admission != "on":
         text = f"With admission {setup.settings.admission!r}, no room is reserved for restores."
         fix = "Leave admission out, unless you are comparing."
@@ -62,6 +58,9 @@ def check_engine(setup: Setup) -> Iterator[Finding]:
     if facts.step in _FAILURES:
         text, fix = _FAILURES[facts.step]
         yield Finding("engine", Level.ERROR, f"{text}: {facts.failure}", fix)
+    elif facts.clash:
+        text, fix = f"Checkpoints would be off: {facts.clash}.", "Upgrade vLLM."
+        yield Finding("engine", Level.ERROR, text, fix)
     else:
         text = f"vLLM and LMCache import. vLLM runs on {facts.device}, and takes the flags."
         yield Finding("engine", Level.OK, text)

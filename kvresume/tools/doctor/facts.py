@@ -36,6 +36,11 @@ class ModelLayout:
     later_bytes: int = 0
     """The host memory that each rank will need for weights or a pool."""
 
+    @property
+    def host_ranks(self) -> int:
+        """The ranks that divide one host's ``host_memory``."""
+        return len(self.layout.host_of(0))
+
     def yardstick(self, *, is_lasting: bool) -> Yardstick:
         return Yardstick.of(self.layout, self.max_tokens, self.pool_blocks, is_lasting=is_lasting)
 
@@ -61,6 +66,8 @@ class Facts:
     device: str = ""
     missing: dict[str, list[str]] = field(default_factory=dict)
     has_own_admission: bool = False
+    clash: str | None = None
+    """Why this vLLM can't run kvresume beside the other connectors."""
     off_reason: str | None = None
     layout: ModelLayout | None = None
 

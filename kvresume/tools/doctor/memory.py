@@ -51,7 +51,7 @@ def _check_auto(settings: Settings, model: ModelLayout, *, has_gpu: bool) -> Ite
     """Plans as the first rank will. That rank finds less memory free, once vLLM has started."""
     layout = model.layout
     minimum_bytes = _minimum_bytes(model)
-    if not has_room_for(minimum_bytes * layout.num_ranks):
+    if not has_room_for(minimum_bytes * model.host_ranks):
         text = f"Too little memory is free for this model's {size_text(minimum_bytes)} a rank."
         fix = "Give the engine more memory, or checkpoints will be off."
         yield Finding(CHECK, Level.ERROR, text, fix)
@@ -63,13 +63,15 @@ def _check_auto(settings: Settings, model: ModelLayout, *, has_gpu: bool) -> Ite
     needs = Needs(
         model.pool_blocks * max(map(max, layout.page_bytes)) or _UNKNOWN_POOL_BYTES,
         minimum_bytes,
-        local_ranks=layout.num_ranks * max(model.local_engines, 1),
+        local_ranks=model.host_ranks * max(model.local_engines, 1),
         has_gpu=has_gpu,
-        num_peers=model.stage_ranks // num_shards - 1 if shares else 0,
+        num_peers=max(min(model.stage_ranks, model.host_ranks) // num_shards - 1, 0)
+        if shares
+        else 0,
         later_bytes=model.later_bytes,
     )
     share = plan_share(settings, needs)
-    size_bytes = share.size_bytes * layout.num_ranks
+    size_bytes = share.size_bytes * model.host_ranks
     text = f"host_memory is auto, and would come to at most {size_text(size_bytes)}"
     text += f", limited by the free memory of {share.limited_by}." if share.limited_by else "."
     yield Finding(CHECK, Level.OK, text)
@@ -77,7 +79,7 @@ def _check_auto(settings: Settings, model: ModelLayout, *, has_gpu: bool) -> Ite
 
 
 def _against_the_model(settings: Settings, model: ModelLayout, size_bytes: int) -> Finding:
-    minimum_bytes = _minimum_bytes(model) * model.layout.num_ranks
+    minimum_bytes = _minimum_bytes(model) * model.host_ranks
     minimum = f"{-(-minimum_bytes // 2**20)}MiB"
     if size_bytes < minimum_bytes:
         text = f"host_memory is under this model's minimum, {minimum}."
@@ -85,7 +87,7 @@ def _against_the_model(settings: Settings, model: ModelLayout, size_bytes: int) 
     text = f"This model's minimum is {minimum}."
     if settings.host_mode == "buffer":
         return Finding(CHECK, Level.OK, text)
-    budgets = _budgets(model, size_bytes // model.layout.num_ranks)
+    budgets = _budgets(model, size_bytes // model.host_ranks)
     room_bytes = min(budget.object_room_bytes for budget in budgets) * len(budgets)
     is_lasting = settings.store != MEMORY_STORE
     yardstick = model.yardstick(is_lasting=is_lasting)

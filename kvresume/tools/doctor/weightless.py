@@ -27,8 +27,6 @@ _USUAL_UTILIZATION = 0.92
 
 def layout_of(config: Any) -> ModelLayout:
     """Raises ``UnsupportedError`` where the connector would turn checkpoints off."""
-    if config.parallel_config.nnodes_within_dp > 1:
-        raise groups.UnsupportedError("ranks on several hosts are not supported")
     layers, weight_bytes = _build(config)
     if not layers:
         raise groups.UnsupportedError("the model has no KV cache")
@@ -37,9 +35,9 @@ def layout_of(config: Any) -> ModelLayout:
     own, by_rank = cache_configs(config, lambda _: layers, _POOL_BLOCKS, order)
     for cache in (own, *by_rank):
         groups.require_supported(config, cache)
-    ranks = [_handshake(rank, cache) for rank, cache in enumerate(by_rank)]
-    layout = startup.settle_layout(config, own, ranks, has_manager=True)
     parallel = config.parallel_config
+    ranks = [_handshake(parallel, rank, cache) for rank, cache in enumerate(by_rank)]
+    layout = startup.settle_layout(config, own, ranks, has_manager=True)
     weight_bytes //= parallel.pipeline_parallel_size
     block_bytes = max(map(max, layout.page_bytes))
     pool_blocks = given_blocks or _pool_bytes(config.cache_config, weight_bytes) // block_bytes
@@ -111,7 +109,7 @@ def _group(size: int) -> SimpleNamespace:
     )
 
 
-def _handshake(rank: int, cache: Any) -> RankReady:
+def _handshake(parallel: Any, rank: int, cache: Any) -> RankReady:
     by_group = [groups.layer_specs(group).values() for group in cache.kv_cache_groups]
     page_bytes = [sum(map(groups.layer_page_bytes, specs)) for specs in by_group]
     pool_tokens = groups.pool_tokens(spec for specs in by_group for spec in specs)
@@ -120,4 +118,7 @@ def _handshake(rank: int, cache: Any) -> RankReady:
         for index, specs in enumerate(by_group)
         if specs and all(map(groups.is_replicated, specs))
     )
-    return RankReady(rank, "", page_bytes, HostBudget(0, page_bytes), pool_tokens, b"", replicated)
+    budget, first = HostBudget(0, page_bytes), rank - rank % parallel.local_world_size
+    return RankReady(
+        rank, page_bytes, budget, pool_tokens, b"", replicated, first_rank_of_host=first
+    )

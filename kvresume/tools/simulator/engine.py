@@ -163,7 +163,7 @@ class SimulatedEngine(Core):
 
     def _shake_hands(self) -> None:
         handshakes = {
-            i: RankReady(i, "", sizes, self.host_budget(sizes), self.pool_tokens, b"")
+            i: RankReady(i, sizes, self.host_budget(sizes), self.pool_tokens, b"")
             for i, sizes in enumerate(self.page_bytes)
         }
         self.connector.set_xfer_handshake_metadata_pp_aware(handshakes)
