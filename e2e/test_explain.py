@@ -97,4 +97,5 @@ def test_page_lists_each_cause(server, misses):
         page.goto(server.status_url.removesuffix("/status"))
         for reason, answer in misses.items():
             page.locator("#reasons").get_by_text(reason, exact=True).wait_for()
-            page.locator("#misses tr", has_text=answer["id"]).get_by_text(reason).first.wait_for()
+            link = page.get_by_title(answer["id"])
+            page.locator("#misses tr", has=link).get_by_text(reason).first.wait_for()

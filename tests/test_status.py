@@ -47,7 +47,8 @@ def test_status_is_served_on_loopback_and_holds_no_prompt(start, log):
     assert (status["restores"], status["waits"]) == (0, 1)
     assert [entry["request_id"] for entry in status["waiting"]] == [request.request_id]
     answers = [
-        get(engine, path).decode() for path in ("/live", f"/explain?id={request.request_id}")
+        get(engine, path).decode()
+        for path in ("/live", f"/explain?id={request.request_id}", "/requests?text=r")
     ]
     make_room()
     for text in (*answers, *log.lines("request")):
@@ -71,7 +72,8 @@ def test_off_loopback_it_does_not_start_without_a_token(start, host):
 def test_token_guards_all_data(start, monkeypatch):
     monkeypatch.setenv(TOKEN_VARIABLE, "sesame")
     engine = start({"status_port": 0})
-    for path in ("/status", "/live", f"/explain?id={engine.turn(tokens(20)).request_id}"):
+    request_id = engine.turn(tokens(20)).request_id
+    for path in ("/status", "/live", f"/explain?id={request_id}", f"/requests?text={request_id}"):
         assert get(engine, path) == get(engine, path, Authorization="Bearer sésame") == 401
         assert json.loads(get(engine, path, Authorization="Bearer sesame", Host="proxy.example"))
     assert run(engine, "status").exit_code == 0
@@ -118,6 +120,12 @@ def test_watch_follows_until_interrupted(start, monkeypatch, flags):
     result = run(engine, "status", "--watch", *flags)
     assert result.exit_code == 0
     assert re.search(r'new"?:? 123', result.stdout)
+
+
+def test_bad_query_for_requests_is_refused(start):
+    engine = start({"status_port": 0})
+    for query in ("limit=-1", "limit=x", "limit=" + "9" * 5000, "reason=slow"):
+        assert get(engine, f"/requests?{query}") == 400
 
 
 def test_log_stays_short_under_a_thousand_waiters(start, log):

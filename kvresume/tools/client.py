@@ -16,6 +16,11 @@ TOKEN_IDS = range(1000, 20000)
 class ServerError(Exception):
     """A request failed, so there is no valid result."""
 
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        """The HTTP status, if the server answered with an error."""
+
 
 @dataclass(repr=False)  # the headers have keys
 class Client:
@@ -31,7 +36,8 @@ class Client:
         self, url: str, route: str = "status", query: dict[str, str] | None = None
     ) -> Any:
         """Ask the connector's status port. That is another server, so it gets no API key."""
-        target = f"{url.rstrip('/').removesuffix('/status')}/{route}?{urlencode(query or {})}"
+        encoded = urlencode(query or {}, errors="surrogateescape")  # arguments needn't be UTF-8
+        target = f"{url.rstrip('/').removesuffix('/status')}/{route}?{encoded}"
         return await self._request(target, f"/{route}", None, self._status_headers)
 
     async def first_model(self) -> str:
@@ -54,7 +60,8 @@ class Client:
             async with self._session.request(method, url, json=body, headers=headers) as response:
                 if not response.ok:
                     text = await response.text(errors="replace")
-                    raise ServerError(f"{name} answered {response.status}: {text[:500]}")
+                    message = f"{name} answered {response.status}: {text[:500]}"
+                    raise ServerError(message, response.status)
                 return await response.json(content_type=None)
         except TimeoutError:
             seconds = self._session.timeout.total

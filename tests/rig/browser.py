@@ -1,7 +1,7 @@
 """The machine's Chromium."""
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from playwright.sync_api import sync_playwright
 
@@ -9,14 +9,23 @@ from tests.rig import programs
 
 
 @contextmanager
-def browser_page(**options):
-    """Fails at its end if the page had a script error, or asked for anything from elsewhere."""
-    chromium, problems = programs.browser(), []
+def browser():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=chromium, chromium_sandbox=os.geteuid() != 0
+        chromium = playwright.chromium.launch(
+            executable_path=programs.browser(), chromium_sandbox=os.geteuid() != 0
         )
-        page = browser.new_page(**options)
+        yield chromium
+        chromium.close()
+
+
+@contextmanager
+def browser_page(chromium=None, **options):
+    """Fails at its end if the page had a script error, or asked for anything from elsewhere."""
+    problems = []
+    with (
+        nullcontext(chromium) if chromium else browser() as running,
+        running.new_page(**options) as page,
+    ):
         page.on("pageerror", problems.append)
         page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
         page.on(
@@ -27,5 +36,4 @@ def browser_page(**options):
             "request", lambda request: request.url.startswith(own) or problems.append(request.url)
         )
         yield page
-        browser.close()
     assert problems == []

@@ -19,7 +19,8 @@ from typing import Any
 from aiohttp import web
 
 from kvresume.bridge.accounting import Counters
-from kvresume.bridge.explain.history import MAX_RECORDS, History
+from kvresume.bridge.explain.comparison import LATE_TEXT_ADVICE
+from kvresume.bridge.explain.history import MAX_LISTED, MAX_RECORDS, History
 from kvresume.bridge.reasons import ADVICE
 from kvresume.connectors.log import logger
 from kvresume.settings import TOKEN_VARIABLE, bad_setting
@@ -27,6 +28,10 @@ from kvresume.settings import TOKEN_VARIABLE, bad_setting
 START_SECONDS = 60.0
 SAMPLE_SECONDS = 2.0
 MAX_SAMPLES = 900
+_PAGE_FILES = {
+    "style": ["page.css"],
+    "script": ["text.js", "dom.js", "overview.js", "details.js", "main.js"],
+}
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
@@ -89,6 +94,7 @@ class StatusServer:
         app.router.add_get("/status", self._status)
         app.router.add_get("/live", self._live)
         app.router.add_get("/explain", self._explain)
+        app.router.add_get("/requests", self._requests)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         self.url: str | None = None
 
@@ -159,23 +165,43 @@ class StatusServer:
         return web.json_response(self._report())
 
     async def _live(self, _: web.Request) -> web.Response:
-        extras = {"trend": self._trend.report(), "advice": ADVICE}
+        extras = {
+            "trend": self._trend.report(),
+            "advice": ADVICE,
+            "late_text_advice": LATE_TEXT_ADVICE,
+        }
         return web.json_response(self._report() | self._history.latest(self._clock()) | extras)
 
     async def _explain(self, request: web.Request) -> web.Response:
         if found := self._history.explain(request.query.get("id", ""), self._clock()):
             return web.json_response(found)
         raise web.HTTPNotFound(
-            text=f"none of this engine's last {MAX_RECORDS} requests has that id"
+            text=f"none of this engine's last {MAX_RECORDS} requests has that id or name"
         )
+
+    async def _requests(self, request: web.Request) -> web.Response:
+        query, now = request.query, self._clock()
+        limit = query.get("limit", str(MAX_LISTED))
+        if not re.fullmatch(r"[0-9]{1,9}", limit):
+            raise web.HTTPBadRequest(text="limit must be a whole number")
+        if "reason" in query and query["reason"] not in ADVICE:
+            raise web.HTTPBadRequest(text=f"reason must be one of {', '.join(ADVICE)}")
+        found = self._history.find(
+            conversation=query.get("conversation", ""),
+            reason=query.get("reason", ""),
+            text=query.get("text", ""),
+        )
+        briefs = [record.brief(now) for record in found[::-1][: int(limit)]]
+        num_kept = len(self._history.records)
+        return web.json_response({"total": len(found), "of_last": num_kept, "requests": briefs})
 
 
 async def _page(_: web.Request) -> web.Response:
-    files = resources.files(__package__)
+    files = resources.files(__package__) / "page"
     html = (files / "page.html").read_text("utf-8")
     policy = "default-src 'none'; connect-src 'self'"
-    for tag, name in (("style", "page.css"), ("script", "page.js")):
-        text = (files / name).read_text("utf-8")
+    for tag, names in _PAGE_FILES.items():
+        text = "\n".join((files / name).read_text("utf-8") for name in names)
         html = html.replace(f"<{tag}></{tag}>", f"<{tag}>{text}</{tag}>")
         digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
         policy += f"; {tag}-src 'sha256-{digest}'"
