@@ -51,6 +51,15 @@ def test_a_coarse_run_agrees_with_an_exact_one(arm):
     assert coarse.ttft_seconds.mean == pytest.approx(exact.ttft_seconds.mean, rel=0.05)
 
 
+@pytest.mark.parametrize("state_bytes", [0, 2**25])
+def test_context_parallelism_costs_only_a_cache_of_whole_blocks_any_reuse(state_bytes):
+    block_tokens = block_tokens_for(state_bytes, Plan.hybrid_ratio, TOKEN_BYTES, context_ranks=6)
+    assert block_tokens == 6 * Plan.block_tokens
+    fields = {"block_tokens": block_tokens, "context_ranks": 6, "state_bytes": state_bytes}
+    fields |= {"gpu_tokens": 12_000, "host_tokens": 200_000}
+    assert run(Arm.KVRESUME, **fields).reuse > 0.99 > run(Arm.VLLM_LRU, **fields).reuse > 0.5
+
+
 def test_the_connectors_thresholds_follow_the_grain():
     before = core.MIN_PREFILL_TOKENS, ledger.REPLY_TOKENS
     with scaled_thresholds(16):
@@ -216,6 +225,8 @@ def test_max_wait_is_passed_only_if_given(monkeypatch, flag, setting):
         ("--disk 1TB --arm lru", "use vllm_lru"),
         ("--disk-rate 0", "not a size"),
         ("--window 128 --state-size 1MiB", "not both"),
+        ("--window 128 --dcp 2", "no decode context parallelism"),
+        ("--dcp 64 --gpu-tokens 4096", "the pool holds 4096 tokens"),
         ("--window 900000", "pool is too small"),
         ("--state-size 1TB", "needs blocks"),
         ("--max-wait soon", "seconds or auto"),

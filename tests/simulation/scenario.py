@@ -33,6 +33,8 @@ FAULTS = (
 )
 HINTS = ({"save": False}, {"last_turn": True}, {"keep_seconds": 2})
 LAYOUTS = layouts.ALL + layouts.REPLAYED + layouts.DRAFTED
+SHARDED = (layouts.full, layouts.sparse, layouts.recurrent, layouts.exporting)
+"""Those that run under decode context parallelism in some seeds."""
 MAX_TOKENS = 256
 END_OF_MESSAGE = 9
 MAX_STEPS = 20_000
@@ -80,6 +82,8 @@ def choose_setup(seed, chance, admission):
             "watermark": chance.choice([0, 0, 0, 0.05]),
         },
     )
+    if layers in SHARDED and seed // len(LAYOUTS) % 4 == 3:
+        setup = replace(setup, ranks=2, context_ranks=2)
     load_limit = chance.choice([None, None, None, 1, 2])
     newer = {  # each from the release that has it
         "max_num_inflight_kv_loads": load_limit,
