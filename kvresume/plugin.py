@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from kvresume.connectors.log import logger
 from kvresume.connectors.vllm.api_server import name_conversations
-from kvresume.connectors.vllm.patches import keep_embedding_inputs_closed
+from kvresume.connectors.vllm.patches import keep_embedding_inputs_closed, watch_new_configs
 
 NAME = "KVResumeConnector"
 MODULE = "kvresume.connectors.vllm"
@@ -20,7 +21,15 @@ def register() -> None:
     if NAME not in KVConnectorFactory._registry:  # vLLM may call a plugin more than once
         KVConnectorFactory.register_connector(NAME, MODULE, NAME)
         keep_embedding_inputs_closed(VllmConfig, is_only_consumer)
+        watch_new_configs(VllmConfig, _before_start)
     name_conversations(is_connected)
+
+
+def _before_start(config: Any) -> None:
+    if config.kv_transfer_config is None or not is_connected(config.kv_transfer_config):
+        return
+    if config.cache_config.kv_offloading_size is not None:
+        logger.warning("checkpoints are off: %s", OFFLOADING_CLASH)
 
 
 def is_connected(transfer_config: Any) -> bool:

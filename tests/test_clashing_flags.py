@@ -4,6 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kvresume.cli import app
+from kvresume.tools.simulator.config import engine_config
 from tests.test_doctor import problems, quick, run  # noqa: F401
 
 MEMORY = {"store": "memory"}
@@ -42,6 +43,15 @@ def test_expandable_segments_need_the_cumem_allocator(flags_file, monkeypatch):
         assert problems(run(MEMORY, *flags), "settings") == []
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False")
     assert problems(run(MEMORY), "settings") == []
+
+
+@pytest.mark.usefixtures("start")  # which puts the environment back
+def test_vllm_started_without_our_command_warns_of_offloading_size(model, log):
+    """Without our module's path in the config, vLLM would go on with its own connector."""
+    with pytest.raises(AttributeError, match="OffloadingConnector not found in kvresume"):
+        engine_config(model, MEMORY, kv_offloading_size=1)
+    (warning,) = log.warnings()
+    assert "checkpoints are off: --kv-offloading-size" in warning
 
 
 def test_vllm_does_refuse_expandable_segments(start, monkeypatch):

@@ -9,9 +9,11 @@ from triton.runtime.interpreter import InterpretedFunction
 from vllm.v1.worker.gpu import block_table
 
 from kvresume.connectors.vllm import groups, worker_side
+from kvresume.tools.doctor.weightless import layout_of
+from kvresume.tools.simulator import config as configs
 from tests.rig import engine as rig
 from tests.rig import layouts, servers
-from tests.rig.config import BLOCK
+from tests.rig.config import BLOCK, write_model
 from tests.rig.engine import tokens
 from tests.test_partial_windows import needs_0_36
 
@@ -241,6 +243,15 @@ def test_state_that_resumes_only_at_edges_is_refused(sharded):
     engine = sharded(layers=layouts.aligned)
     assert engine.resumed_at(engine.turn(engine.stored_turn(tokens(3 * SPAN + 1)))) == 0
     assert "context parallelism with aligned prefill chunks" in engine.status["off_reason"]
+
+
+@pytest.mark.any_release
+@pytest.mark.usefixtures("start")  # which puts the environment back
+def test_doctor_finds_the_blocks_in_vllms_own_model_code(tmp_path):
+    config = configs.engine_config(write_model(tmp_path / "gqa", num_key_value_heads=1), {})
+    configs.set_modes(config, 2, 1, False, context_ranks=2)
+    (group,) = layout_of(config).layout.groups
+    assert (group.block_tokens, group.shard_ranks) == (2 * config.cache_config.block_size, 2)
 
 
 def test_divided_window_is_refused(start):

@@ -5,7 +5,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import platformdirs
 from blake3 import blake3
@@ -36,6 +36,11 @@ def memo_folder(settings: Settings) -> Path:
     return (settings.folder or platformdirs.user_cache_path("kvresume")) / "digests"
 
 
+def is_model_file(name: PurePath) -> bool:
+    """By its name relative to the model's folder."""
+    return any(map(name.match, _PATTERNS)) and not any(part.startswith(".") for part in name.parts)
+
+
 def weight_files(path: Path) -> dict[str, Signature]:
     """The model's files by relative name, each with a signature that changes with the file."""
     if path.is_file():
@@ -46,11 +51,7 @@ def weight_files(path: Path) -> dict[str, Signature]:
         for file in path.rglob(pattern)
         if file.is_file()
     }
-    return {
-        name: _signature(file)
-        for name, file in files.items()
-        if not any(part.startswith(".") for part in Path(name).parts)
-    }
+    return {name: _signature(file) for name, file in files.items() if is_model_file(Path(name))}
 
 
 class Weights:

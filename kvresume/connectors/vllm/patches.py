@@ -272,6 +272,22 @@ def keep_embedding_inputs_closed(config_class: type, is_ours: Callable[[Any], bo
         _patch_class(config_class, "_resolve_mm_embedding_inputs", resolve_without_us)
 
 
+def watch_new_configs(config_class: type, before: Callable[[Any], None]) -> None:
+    """Call ``before`` with each engine's config, as the user gave it and before any weights load.
+
+    vLLM finishes a config again in its copies and in other processes, which have its id by then.
+    """
+
+    def finish(own: Method, config: Any, *arguments: Any, **options: Any) -> Any:
+        with suppress(Exception):  # every engine runs this, and what ``before`` misses is a doubt
+            if not config.instance_id:
+                before(config)
+        return own(config, *arguments, **options)
+
+    if hasattr(config_class, "__post_init__"):
+        _patch_class(config_class, "__post_init__", finish)
+
+
 def read_clients_ids(
     serving_class: type,
     is_ours: Callable[[Any], bool],
