@@ -53,7 +53,8 @@ def test_failed_load_is_computed_and_counted_once(engine):
     claim_next(engine, OtherLoad(69, fails=True))
     assert engine.cached(engine.turn(tokens(70))) == 0
     status = engine.status
-    assert sum(status["tokens"].values()) + sum(status["recomputed"].values()) == 70
+    assert (status["other_connector_tokens"], status["tokens"]["new"]) == (69, 1)
+    assert (status["preempted_tokens"], sum(status["recomputed"].values())) == (69, 0)
 
 
 def test_step_whose_synchronous_load_failed_is_not_stored(engine):

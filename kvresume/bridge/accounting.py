@@ -39,7 +39,7 @@ class Mechanism(StrEnum):
 
 @dataclass
 class TokenSources:
-    """With ``Counters.recomputed``, these add up to the prompt tokens of all admitted requests."""
+    """With the recomputed tokens and other connectors', these add up to all admitted prompts."""
 
     gpu: int = 0
     host: int = 0
@@ -80,6 +80,8 @@ class Counters:
     ignored_hints: int = 0
     generated_tokens: int = 0
     preempted_tokens: int = 0
+    other_connector_tokens: int = 0
+    """The prompt tokens that were left to another connector to load."""
     late_shared_tokens: int = 0
     decisions: dict[Mechanism, int] = field(default_factory=lambda: dict.fromkeys(Mechanism, 0))
     tokens: TokenSources = field(default_factory=TokenSources)

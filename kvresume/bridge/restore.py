@@ -168,6 +168,8 @@ class Restore:
     wait: Wait | None = None
     counted: set[Mechanism] = field(default_factory=set)
     restored_tokens: int = 0
+    other_tokens: int = 0
+    """What another connector is to load for it. It is known only at admission."""
     loads: list[Loaded] = field(default_factory=list)
     load_failed: bool = False
     """The engine may count a failed load against a limit until the request runs."""
@@ -189,7 +191,7 @@ class Restore:
 
     @property
     def cached_tokens(self) -> int:
-        return self.local_tokens + self.restored_tokens
+        return self.local_tokens + self.restored_tokens + self.other_tokens
 
     @property
     def store_tokens(self) -> int:
@@ -312,7 +314,8 @@ class Restores:
 
     def admit(self, restore: Restore) -> None:
         if restore.state is not State.READY:
-            restore.local_tokens = max(restore.local_tokens, restore.partial_hit_tokens)
+            if not restore.other_tokens:  # vLLM drops such a hit for a load
+                restore.local_tokens = max(restore.local_tokens, restore.partial_hit_tokens)
             if restore.missing_tokens:
                 restore.lose_checkpoint(Reason.ENGINE_DECLINED)
         self._end(restore, Event.ADMIT)

@@ -20,6 +20,7 @@ class NixlEngine(Engine):
         self.responses, self.sent = {}, set()
         self.pulled_blocks = 0
         super().__init__(*arguments, **options)
+        self.scheduler.kv_cache_config.hash_block_size = self.scheduler.hash_block_size
 
     def _deliver(self, scheduled, result):
         by_client = super()._deliver(scheduled, result)

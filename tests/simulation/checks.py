@@ -91,6 +91,7 @@ class Checks:
         if not self._faults & {"damage", "evictions"} and any(r.missed_pages for r in engine.ranks):
             raise Violation("lost page", "a selected checkpoint lacked a page")
         counted = sum(status["tokens"].values()) + sum(status["recomputed"].values())
+        counted += status["other_connector_tokens"]
         if counted != sum(self._counted_tokens.values()):
             raise Violation("accounting", f"{counted} prompt tokens were counted")
         for reason, excuses in _EXCUSES.items():

@@ -87,11 +87,13 @@ class Explainer:
         for span in spans:
             counters.recomputed[span.reason] += span.end - span.start
         counters.tokens.add(tokens)
+        counters.other_connector_tokens += restore.other_tokens
         counters.late_shared_tokens += min(overlap.comparison.late_tokens, tokens.new)
         record.spans, record.tokens = spans, tokens
         if restore.checkpoint:
             record.saved.checkpoints.append((restore.checkpoint.num_tokens, None))
-        record.note(now, "admitted", f"{computed_tokens} tokens to compute")
+        others = f", and {restore.other_tokens} from another connector" * bool(restore.other_tokens)
+        record.note(now, "admitted", f"{computed_tokens} tokens to compute{others}")
         self._history.unmetered.append(record.phase_seconds())
         self._admissions += 1
         self._count_misses(record, restore, overlap, now)

@@ -225,7 +225,7 @@ class KVResumeConnector(base.KVConnectorBase_V1, SupportsHMA):
     def on_new_request(self, request: Request) -> None:
         if self.scheduler_side is None:
             self._guard.refuse("vLLM didn't pass on the workers' handshake")
-        self._guarded(lambda side: side.new_request(request), None)
+        self._guarded(lambda side: side.arrived(request), None)
 
     def may_load_async(self, request: Request, *_: Any, **__: Any) -> bool:
         return self._guarded(lambda side: not compat.skips_cache(request), False)
@@ -280,8 +280,8 @@ class KVResumeConnector(base.KVConnectorBase_V1, SupportsHMA):
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> Finished:
         # vLLM frees the request's blocks at once. Our pins keep those that a save still reads.
-        counts = self._guarded(lambda side: side.finished(request, block_ids), (0, 0))
-        return False, Report(*counts).as_params()
+        report = self._guarded(lambda side: side.finished(request, block_ids), Report())
+        return False, report.as_params()
 
     def has_pending_block_frees(self) -> bool:
         return self._guarded(lambda side: side.will_free_blocks(), False)

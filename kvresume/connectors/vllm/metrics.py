@@ -43,6 +43,7 @@ COUNTERS = {
         ("saved", "lost"),
     ),
     "preempted_tokens": Metric("Tokens computed again after a preemption."),
+    "other_connector_tokens": Metric("Prompt tokens that were left to another connector to load."),
     "restores": Metric("Requests whose pages were loaded."),
     "waits": Metric("Waits that requests have started."),
     "checkpoints": Metric("Checkpoints by outcome.", "outcome", (*SaveOutcome,)),
@@ -139,7 +140,7 @@ class PromMetrics(KVConnectorPromMetrics):
 
 
 def _totals(counters: Counters) -> dict[str, Any]:
-    plain = ("preempted_tokens", "restores", "waits", "saved_bytes")
+    plain = ("preempted_tokens", "other_connector_tokens", "restores", "waits", "saved_bytes")
     prefill = counters.prefill_estimate
     return {name: {"": getattr(counters, name)} for name in plain} | {
         "prompt_tokens": vars(counters.tokens) | {"recomputed": sum(counters.recomputed.values())},

@@ -89,6 +89,10 @@ class Namespace:
         self._adapters = Adapters(weights, _started_ns(vllm_config))
 
     @property
+    def id(self) -> str:
+        return self.key[:8].hex()
+
+    @property
     def private(self) -> bool:
         return self.key != self._lasting_key
 

@@ -15,6 +15,7 @@ from kvresume.bridge.admission.waiters import waiters
 from kvresume.bridge.checkpoints import Ending
 from kvresume.bridge.core import Bridge, Setup
 from kvresume.bridge.explain.history import End
+from kvresume.bridge.hints import Report
 from kvresume.bridge.layout import Tables
 from kvresume.bridge.messages import (
     Delete,
@@ -28,6 +29,7 @@ from kvresume.bridge.messages import (
 )
 from kvresume.bridge.outbox import Outbox
 from kvresume.bridge.request import Request
+from kvresume.bridge.restore import Restore
 from kvresume.bridge.save import deletion_of
 from kvresume.connectors.log import Throttle
 from kvresume.connectors.vllm import compat, protocols, replay, support
@@ -69,6 +71,9 @@ class SchedulerSide:
         counters, history = reporting.counters, reporting.history
         self._log = Throttle()
         self._is_stalling = False
+        self._arrivals: list[protocols.Request] = []
+        self._remote_prefills: dict[str, Tables] = {}
+        """By request that loads from a prefill engine: its blocks, if that one's were erased."""
         if storage.is_lasting:
             outbox.workers.append(UseStore(storage.store.owner))
 
@@ -111,7 +116,14 @@ class SchedulerSide:
 
     # A request's life.
 
-    def new_request(self, handle: protocols.Request) -> None:
+    def arrived(self, handle: protocols.Request) -> None:
+        """A connector that hears of the request after us may yet shorten a prefill's prompt."""
+        if hints_of(handle)[0].remote_decode:
+            self._arrivals.append(handle)
+        else:
+            self._enqueue(handle)
+
+    def _enqueue(self, handle: protocols.Request) -> None:
         """Also for a preempted request, which starts over."""
         self._receive()
         bridge, now, cacheable = self.bridge, self._clock(), is_cacheable(handle, self._config)
@@ -131,7 +143,9 @@ class SchedulerSide:
             self.progress.arrived(request)
         self.resets.queued(handle)
         skips = compat.skips_cache(handle)  # vLLM ignores our answer for such a request
-        bridge.enqueue(request, prompt, now, look_up=cacheable and not skips, ends_pass=skips)
+        is_brought = request.conversation.hints.remote_prefill and not request.was_admitted
+        look_up = cacheable and not (skips or is_brought)
+        bridge.enqueue(request, prompt, now, look_up=look_up, ends_pass=skips)
         self._flush()
 
     def matched_tokens(self, handle: protocols.Request, local_tokens: int) -> int | None:
@@ -141,7 +155,7 @@ class SchedulerSide:
         self._receive()
         queued = self.bridge.restores.queued
         if handle.request_id not in queued:  # vLLM has preempted it outside a pass
-            self.new_request(handle)
+            self._enqueue(handle)
         restore = queued[handle.request_id]
         may_go = self.bridge.admission.decide(restore, local_tokens, self._clock()) is Verdict.GO
         if may_go:
@@ -173,34 +187,54 @@ class SchedulerSide:
         elif restore := queued.get(request_id):
             self.resets.admitted(handle)
             has_output = handle.num_output_tokens > 0
+            if not (restore.restored_tokens or restore.request.was_admitted):
+                self._note_other_load(restore, tables)
             self.bridge.admit(restore, handle.shared_prefix_boundary, now, has_output=has_output)
             self._reporting.is_awaited = True
             self.progress.prefilling[restore.request] = blocks
             if self.ledger:
                 self.ledger.running(handle)
 
-    def finished(self, handle: protocols.Request, tables: Tables) -> tuple[int, int]:
-        """Return how many of its prompt tokens were restored, and how many from the store."""
+    def _note_other_load(self, restore: Restore, tables: Tables) -> None:
+        request, hints = restore.request, restore.request.conversation.hints
+        stats = request.handle.prefill_stats
+        if stats and stats.num_external_cached_tokens:
+            # vLLM computes the last token even if it is loaded.
+            most_tokens = len(restore.prompt.tokens) - 1 - restore.local_tokens
+            restore.other_tokens = min(stats.num_external_cached_tokens, most_tokens)
+            if hints.remote_prefill:
+                is_erased = hints.erased_under == self.storage.namespace.id
+                self._remote_prefills[request.id] = tables if is_erased else ()
+
+    def finished(self, handle: protocols.Request, tables: Tables) -> Report:
+        self._take_arrivals()
         request, now = self.bridge.requests.get(handle.request_id), self._clock()
         if request is None:
-            return 0, 0
+            return Report()
+        hints = request.conversation.hints
         if request.run:
             self._stop_running(request, now)
+        known_tokens = handle.num_prompt_tokens if hints.remote_decode else handle.num_tokens
         ending = Ending(
-            known_tokens=handle.num_tokens,
+            known_tokens=known_tokens,
             kv_tokens=compat.tokens_with_kv(handle),
             computed_tokens=handle.num_computed_tokens,
-            reply=handle.all_token_ids[handle.num_tokens - handle.num_output_tokens :],
+            reply=handle.all_token_ids[handle.num_tokens - handle.num_output_tokens : known_tokens],
             failed=handle.status.name == "FINISHED_ERROR",
         )
         if cut := self.bridge.close(request, ending, _end_of(handle), now):
             self.progress.save(request, cut, tables, ending.computed_tokens)
+        is_erased = hints.remote_decode and not self._new_blocks.has_foreign_tail(
+            tables, ending.kv_tokens
+        )
         self._new_blocks.finished(handle, tables)
         self._flush()
-        return request.restored_tokens, request.store_tokens
+        erased_under = self.storage.namespace.id if is_erased else None
+        return Report(request.restored_tokens, request.store_tokens, hints, erased_under)
 
     def _stop_running(self, request: Request, now: float) -> None:
         self.progress.stopped(request, now)
+        self._remote_prefills.pop(request.id, None)
         if self.ledger:
             self.ledger.release_external_boundary_admission(request.id)
 
@@ -212,7 +246,7 @@ class SchedulerSide:
         for request_id in step.preempted_req_ids or ():
             request = bridge.requests.get(request_id)
             if request and request.run and request.handle.status.name == "PREEMPTED":
-                self.new_request(request.handle)
+                self._enqueue(request.handle)
         if self._gate:
             self._gate.end_pass(step)
         self._receive()
@@ -237,6 +271,8 @@ class SchedulerSide:
         step: StepReports | None = output.kv_connector_worker_meta
         if output.finished_recving:
             self.resets.restore_blocks.copies_ended(output.finished_recving)
+        if self._remote_prefills:
+            self._follow_remote_prefills(output)
         if output.invalid_block_ids:  # other requests may have hit them in vLLM's cache
             self.bridge.saves.abandon_all(SaveOutcome.OTHER_LOAD_FAILED, self._clock())
         if step:
@@ -246,6 +282,14 @@ class SchedulerSide:
                 if isinstance(report, Loaded) and report.request_id in self.bridge.requests:
                     compat.allow_another_load(self.bridge.requests[report.request_id].handle)
         self._flush()
+
+    def _follow_remote_prefills(self, output: WorkerOutput) -> None:
+        if output.invalid_block_ids or output.failed_recving:  # such a block keeps its old bytes
+            self._remote_prefills = dict.fromkeys(self._remote_prefills, ())
+        for request_id in self._remote_prefills.keys() & (output.finished_recving or ()):
+            self._new_blocks.came_erased(self._remote_prefills.pop(request_id))
+            # If that load has failed, the store may have the prompt.
+            compat.allow_another_load(self.bridge.requests[request_id].handle)
 
     def will_free_blocks(self) -> bool:
         """vLLM asks this when a running request needs a block and there is none."""
@@ -263,8 +307,15 @@ class SchedulerSide:
 
     # The directory's events, and the bridge's commands.
 
+    def _take_arrivals(self) -> None:
+        arrivals, self._arrivals = self._arrivals, []
+        for handle in arrivals:
+            self._enqueue(handle)
+
     def _receive(self) -> None:
         inbox, saves = self.storage.inbox, self.bridge.saves
+        if self._arrivals:
+            self._take_arrivals()
         if inbox.empty():
             return
         while not inbox.empty():
@@ -349,6 +400,7 @@ class SchedulerSide:
                 "exact": layout.is_exact,
                 "exact_prompts": bridge.points.are_exact,
                 "ranks": layout.num_ranks,
+                "hosts": layout.num_hosts,
                 "pool_blocks": pool.num_gpu_blocks,
             },
         } | self.storage.status()

@@ -15,11 +15,13 @@ from kvresume.connectors.directory.store import open_store
 from kvresume.connectors.log import logger
 from kvresume.connectors.thread import JobThread
 from kvresume.connectors.vllm.events import Announcer
+from kvresume.connectors.vllm.hosts import is_store_shared
 from kvresume.connectors.vllm.namespace import Namespace
 from kvresume.connectors.vllm.startup import EngineInfo
 from kvresume.connectors.vllm.wire import RankState
+from kvresume.connectors.weights import memo_folder
 from kvresume.connectors.yardstick import Yardstick
-from kvresume.settings import Settings, size_text
+from kvresume.settings import MEMORY_STORE, Settings, size_text
 
 
 class Storage:
@@ -30,6 +32,8 @@ class Storage:
         thread: JobThread,
         clock: Callable[[], float],
     ) -> None:
+        if not is_store_shared(settings, engine.ranks):
+            settings = settings.model_copy(update={"store": MEMORY_STORE})
         self._settings = settings
         self._handshakes = engine.ranks
         self.inbox: queue.SimpleQueue[DirectoryEvent] = queue.SimpleQueue()
@@ -50,14 +54,18 @@ class Storage:
         self.is_lasting = store.kind != "memory"
         self.keeps_copies = self.is_lasting and settings.host_mode == "cache"
         self._yardstick = yardstick(is_lasting=self.is_lasting)
-        self._host_bytes = settings.given_host_bytes or sum(
-            rank.budget.total_bytes for rank in engine.ranks
-        )
+        given_bytes = (settings.given_host_bytes or 0) * engine.layout.num_hosts
+        self._host_bytes = given_bytes or sum(rank.budget.total_bytes for rank in engine.ranks)
         self._host_room_bytes = len(engine.ranks) * rank_bytes * (settings.host_mode == "cache")
+        if self.is_lasting and engine.layout.writers:  # each host of a stage keeps its own copy
+            stage_ranks = engine.vllm_config.parallel_config.tensor_parallel_size
+            self._host_room_bytes //= max(stage_ranks // len(engine.layout.host_of(0)), 1)
         self._limited_by = next(filter(None, (rank.limited_by for rank in engine.ranks)), None)
         self._log_sizes()
         formats = [rank.page_format for rank in engine.ranks]
-        self.namespace = Namespace(engine.vllm_config, engine.layout, formats, store.digests)
+        digests = memo_folder(settings) if self.is_lasting else None
+        weights = [rank.proof.weights for rank in engine.ranks if rank.proof]
+        self.namespace = Namespace(engine.vllm_config, engine.layout, formats, digests, weights)
         if engine.manager and engine.pool.enable_kv_cache_events:
             self.announcer = Announcer(store.directory, engine.layout, engine.manager, store.kind)
         self.service = DirectoryService(
@@ -112,7 +120,7 @@ class Storage:
                 "tokens": self._yardstick.conversation_tokens,
                 "bytes": conversation_bytes,
             },
-            "namespace": {"id": self.namespace.key[:8].hex(), "private": self.namespace.private},
+            "namespace": {"id": self.namespace.id, "private": self.namespace.private},
             "store": {
                 "kind": self.store.kind,
                 "used_bytes": directory.used_bytes,
