@@ -141,8 +141,8 @@ def test_server(quick, tmp_path):
         server.client.config_set("maxmemory", 2**30, "maxmemory-policy", "allkeys-lru")
         policy, size = problems(run({"store": url, "store_size": "2GiB"}), "store")
         assert ("noeviction" in policy, "1.0 GiB, is under store_size" in size) == (True, True)
-        server.client.hset("{kvresume}:records", "format", 2)
-        assert "it has format 2" in problems(run({"store": url}), "store")[-1]
+        server.client.hset("{kvresume}:records", "format", 3)
+        assert "it has format 3" in problems(run({"store": url}), "store")[-1]
     assert "Connect call failed" in problems(run({"store": url}), "store")[0]
 
 

@@ -212,11 +212,11 @@ def test_cause_is_given_when_lmcache_logs_only_errors(start, redis):
 
 def test_newer_format_is_left_untouched(start, redis):
     start({"store": redis.url}).close()
-    redis.client.hset("{kvresume}:records", "format", 2)
+    redis.client.hset("{kvresume}:records", "format", 3)
     before = [redis.client.dump(f"{{kvresume}}:{key}") for key in ("records", "index")]
     engine = start({"store": redis.url})
     assert not resumes(engine, 0)
-    assert "it has format 2, and this release reads 1" in set_aside(engine)["directory"]
+    assert "it has format 3, and this release reads 2" in set_aside(engine)["directory"]
     engine.close()
     assert [redis.client.dump(f"{{kvresume}}:{key}") for key in ("records", "index")] == before
     assert redis.page_keys() == []

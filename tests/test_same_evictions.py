@@ -10,6 +10,7 @@ from contextlib import closing
 import pytest
 
 from kvresume.bridge.messages import Claim, Expect, Forget, Phase
+from kvresume.bridge.shares import IDLE_SECONDS
 from kvresume.connectors.directory.redis.tree import RedisTree
 from kvresume.connectors.directory.sqlite.tree import SqliteTree
 from kvresume.settings.address import parse_address
@@ -20,6 +21,14 @@ pytestmark = pytest.mark.any_release
 CAPACITY_BYTES = 40 * PAGE_BYTES
 NUM_CONVERSATIONS = 12
 """Redis scores only the likeliest 16 victims, and keeps 16 claims on each. Here that is all."""
+SALTS = [bytes([number]) * 32 for number in range(20)]
+TENANTS = {
+    "one": ([None], None),
+    "few": ([None, *SALTS[:2], *SALTS[:1] * 3], None),
+    "many": ([None] * 10 + SALTS, None),
+    "capped": ([None, *SALTS[:3], *SALTS[:1] * 3], 14),
+}
+"""The salts that saves choose from, and the cap on a tenant in pages."""
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +40,8 @@ def server(tmp_path_factory):
 class Twins:
     """Makes each random call on both trees, and requires the same result of them."""
 
-    def __init__(self, url, seed, has_state):
+    def __init__(self, url, seed, has_state, salts, cap_pages):
+        self._salts, self._cap_pages = salts, cap_pages
         self.now, self.seen = 0.0, Counter()
         self._chance, self._has_state = random.Random(seed), has_state
         self._saved, self._turns = [], itertools.count()
@@ -47,6 +57,8 @@ class Twins:
 
     def step(self):
         self.now += self._chance.expovariate(1 / 5)
+        if len(self._salts) > 1 and self._chance.random() < 0.005:
+            self.now += IDLE_SECONDS
         calls = {self._expect: 6, self._save: 6, self._lease: 2, self._release: 3, self._forget: 1}
         calls |= {self._reuse: 1, self._expire: 0.2}
         (call,) = self._chance.choices(list(calls), list(calls.values()))
@@ -82,7 +94,10 @@ class Twins:
 
     def _save(self, claim):
         parent = self._resumable() if self._chance.random() < 0.5 else None
-        new = Checkpoint(self._chance.randint(1, 8), parent, has_state=self._has_state)
+        tenant = {"salt": self._chance.choice(self._salts), "cap_pages": self._cap_pages}
+        if self._cap_pages and self._chance.random() < 0.3:  # engines may differ in their caps
+            tenant["cap_pages"] = None
+        new = Checkpoint(self._chance.randint(1, 8), parent, has_state=self._has_state, **tenant)
 
         def reserve(tree):
             room = new.reserve(tree, claim)
@@ -112,9 +127,13 @@ class Twins:
 
 
 @pytest.mark.parametrize("has_state", [False, True], ids=["full", "hybrid"])
-@pytest.mark.parametrize("seed", range(4))
-def test_sqlite_and_redis_evict_the_same_pages(server, seed, has_state):
-    with closing(Twins(f"{server.url}?name={uuid.uuid4().hex}", seed, has_state)) as twins:
+@pytest.mark.parametrize(
+    ("seed", "tenants"),
+    [(0, "one"), (1, "one"), (2, "few"), (3, "few"), (4, "many"), (5, "capped")],
+)
+def test_sqlite_and_redis_evict_the_same_pages(server, seed, tenants, has_state):
+    url = f"{server.url}?name={uuid.uuid4().hex}"
+    with closing(Twins(url, seed, has_state, *TENANTS[tenants])) as twins:
         for _ in range(600):
             twins.step()
     assert twins.seen["evictions"] > 50

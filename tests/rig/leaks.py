@@ -6,6 +6,9 @@ from contextlib import closing
 
 from tests.rig.faults import eventually
 
+TENANTS = """SELECT coalesce(salt, x''), sum(bytes), sum(kept_tokens - start_tokens)
+    FROM checkpoints GROUP BY 1"""
+
 
 def check_side_is_empty(engine):
     side = engine.side
@@ -59,6 +62,8 @@ def check_directory(directory):
         "SELECT 1 FROM checkpoints WHERE parent NOT IN (SELECT number FROM checkpoints)",
         """SELECT 1 FROM boundaries b JOIN checkpoints ON checkpoint = number
             WHERE b.num_tokens > kept_tokens""",
+        f"SELECT * FROM tenants EXCEPT {TENANTS}",
+        f"{TENANTS} EXCEPT SELECT * FROM tenants",
         "PRAGMA foreign_key_check",
     ]
     assert [query for query in faults if directory.tree._db.execute(query).fetchone()] == []

@@ -34,7 +34,8 @@ def open_tree(url, capacity_pages=NO_CAP_PAGES, step_tokens=STEP_TOKENS):
 class Checkpoint:
     """It has one object and one boundary for each page, and may have a state."""
 
-    def __init__(self, num_pages, parent=None, *, has_state=False):
+    def __init__(self, num_pages, parent=None, *, has_state=False, salt=None, cap_pages=None):
+        salt = parent.entry.salt if parent else salt
         self.id, start = os.urandom(16), parent.entry.end.num_tokens if parent else 0
         starts = range(start, start + num_pages * STEP_TOKENS, STEP_TOKENS)
         self.boundaries = [(os.urandom(32), at + STEP_TOKENS) for at in starts]
@@ -49,7 +50,15 @@ class Checkpoint:
         self.head = Head(self.id, end, key, "talk")
         self.entry = Entry(
             *(self.id, parent and parent.id, start, End(key, end, key), len(places) * PAGE_BYTES),
-            *(has_state, "model", None, "talk", 1, len(places)),
+            *(
+                has_state,
+                "model",
+                salt,
+                "talk",
+                1,
+                len(places),
+                cap_pages and cap_pages * PAGE_BYTES,
+            ),
         )
 
     def reserve(self, tree, claim=NOBODY, may_lack_bytes=0):

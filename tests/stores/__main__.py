@@ -6,7 +6,8 @@ import msgspec
 import redis
 import xxhash
 
-from kvresume.bridge.manifest import FORMAT_VERSION, Page, object_id
+from kvresume.bridge.manifest import Page, object_id
+from kvresume.connectors.directory.redis.link import FORMAT_VERSION
 from kvresume.settings import parse_settings
 from kvresume.tools.upkeep import open_upkeep
 from tests.rig.trees import User

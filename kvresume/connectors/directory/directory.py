@@ -61,12 +61,14 @@ class Directory:
         model: str,
         capacity_bytes: int,
         room_bytes: Callable[[int], int] = int,
+        tenant_cap_bytes: Callable[[int], int | None] = lambda _: None,
         lifetime_seconds: float | None,
         in_memory: bool,
         evicted: Callable[[list[bytes]], None],
     ) -> None:
         """``capacity_bytes`` applies until the tree opens. ``room_bytes`` gives the pages' share.
 
+        ``tenant_cap_bytes`` gives the most of that share that one tenant may hold.
         ``evicted`` gets the ids of the objects that no checkpoint lists any more.
         """
         self._open_tree = open_tree
@@ -75,6 +77,7 @@ class Directory:
         self._model = model
         self._first_capacity_bytes = capacity_bytes
         self._room_bytes = room_bytes
+        self._tenant_cap_bytes = tenant_cap_bytes
         self._lifetime_seconds = lifetime_seconds
         self._evicted = evicted
         self._chains = Chains(layout)
@@ -108,6 +111,15 @@ class Directory:
     @property
     def capacity_blocks(self) -> int:
         return max(self._room_bytes(self.capacity_bytes), 0) // self._block_bytes
+
+    @property
+    def tenant_cap_bytes(self) -> int | None:
+        return self._tenant_cap_bytes(max(self._room_bytes(self.capacity_bytes), 0))
+
+    @property
+    def tenant_cap_blocks(self) -> int | None:
+        cap_bytes = self.tenant_cap_bytes
+        return None if cap_bytes is None else cap_bytes // self._block_bytes
 
     def lookup(
         self,
@@ -292,13 +304,15 @@ class Directory:
             save.prompt.conversation or "",
             layout.num_ranks,
             num_pages=sum(map(len, blocks)),
+            tenant_cap_bytes=self.tenant_cap_bytes,
         )
         return Plan(entry, blocks, first_key, save.writers, save.extra_tokens)
 
     def _reserve(self, plan: Plan, prefixes: Prefixes, claim: Claim) -> Plan | SaveOutcome:
         """Evict to fit a plan. If only its start fits, and can be resumed from, shorten it."""
         layout, entry, step = self._layout, plan.entry, self._layout.boundary_tokens
-        is_too_large = entry.size_bytes > self._room_bytes(self.capacity_bytes)
+        limits_bytes = self._room_bytes(self.capacity_bytes), entry.tenant_cap_bytes
+        is_too_large = any(one is not None and entry.size_bytes > one for one in limits_bytes)
         # An oversized first turn would empty the store for a conversation that may never return.
         if (is_too_large and not claim.turn) or (
             entry.num_pages * entry.num_ranks > MAX_MANIFEST_PAGES

@@ -94,6 +94,8 @@ class Entry:
     num_ranks: int
     num_pages: int
     """The pages on each rank, which is also the most objects that a rank writes."""
+    tenant_cap_bytes: int | None = None
+    """The most that its tenant may hold. One that holds more shrinks by this entry's size."""
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,21 @@
 local function check_format()
   local format, marker = redis.call("HGET", RECORDS, "format"), first("format:", 1)[1]
   for _, found in pairs({format or nil, marker and string.sub(marker, #"format:" + 1)}) do
-    if found ~= request.format then
+    if found ~= request.format and found ~= OLD_FORMAT then
       return "it has format " .. string.sub(found, 1, 20) .. ", and this release reads " .. request.format
     end
   end
   if format and marker then
     -- Looked for in another place, every page would seem damaged.
     local pages = redis.call("HGET", RECORDS, "pages")
-    if pages == request.pages then return end
-    return "its pages are in an adapter of type " .. string.sub(tostring(pages), 1, 40) ..
-      ": give the same pages setting, or another name"
+    if pages ~= request.pages then
+      return "its pages are in an adapter of type " .. string.sub(tostring(pages), 1, 40) ..
+        ": give the same pages setting, or another name"
+    end
+    -- Only an engine migrates, so a tool never shuts the engines of an earlier release out.
+    if format == OLD_FORMAT and request.may_create then begin_migration() end
+    counts_tenants = format ~= OLD_FORMAT or request.may_create
+    return
   end
   -- A large manifest is written by a plain command, which may come just after the hash was lost.
   local has_records = format or string.find(redis.call("HRANDFIELD", RECORDS) or "", "^manifest:%x+$")

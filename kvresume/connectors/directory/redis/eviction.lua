@@ -10,7 +10,6 @@ local function is_unsplit(id, head)
 end
 
 local function is_cut_off(object, kept) return object[2] or object[3] >= kept end
-local function child_start(entry) return tonumber(string.sub(entry, -44, -33)) end
 
 -- For a checkpoint with no children, and no chunk but its first.
 local function remove(id, head, parts)
@@ -21,7 +20,7 @@ local function remove(id, head, parts)
   local parent = head.parent and get("head", head.parent)
   if not parent then return end
   local child = last("child:" .. head.parent, 1)[1]
-  parent.shared = child and child_start(child) or 0
+  parent.shared = child and tokens_in(child) or 0
   if not head.is_dead then  -- inherited claims: the parent takes over the claims and the last use
     parent.is_dead, parent.used = false, math.max(parent.used, head.used)
     for who, claim in pairs(head.claims) do
@@ -74,26 +73,28 @@ local function trim(id, head, excess_bytes)
 end
 
 -- Trims the checkpoints that next_victim() names, until it names none. However much work is already
--- spent, it trims once, so that every call makes progress.
+-- spent, a script trims once, so that every call makes progress.
+local has_trimmed = false
 local function trim_each(next_victim, excess_bytes)
   local id = next_victim()
   while id do
-    trim(id, get("head", id), excess_bytes and excess_bytes() or INFINITY)
-    id = next_victim()
-    if id and is_spent() then
+    if has_trimmed and is_spent() then
       has_more = true
       return
     end
+    trim(id, get("head", id), excess_bytes and excess_bytes() or INFINITY)
+    id, has_trimmed = next_victim(), true
   end
 end
 
-local function unclaimed()
-  for _, time in ipairs({request.now - request.grace_seconds, INFINITY}) do
-    for _, prefix in ipairs({"dead:", "unclaimed:"}) do
-      local entry = before(prefix, time, 1)[1]
-      if entry then return id_in(entry) end
-    end
-  end
+local function oldest(prefix, used_before)
+  local entry = before(prefix, used_before, 1)[1]
+  return entry and id_in(entry)
+end
+
+-- The next checkpoint to evict of those that no share protects.
+local function abandoned()
+  return oldest("dead:", request.now - request.grace_seconds) or oldest("unclaimed:", request.now - request.idle_seconds)
 end
 
 -- The lowest score of its claims. A keep hint protects only checkpoints within its own length.
@@ -103,9 +104,9 @@ local function head_score(head)
   return lowest
 end
 
-local function highest_score(min_score)
+local function highest_score(min_score, tenant)
   local best, best_score, best_used
-  for _, entries in ipairs({last("due:", 16 * CANDIDATES), first("late:", 16 * CANDIDATES)}) do
+  for _, entries in ipairs({last(of(tenant) .. "due:", 16 * CANDIDATES), first(of(tenant) .. "late:", 16 * CANDIDATES)}) do
     local seen = 0
     for _, entry in ipairs(entries) do
       local head = get("head", id_in(entry))
@@ -120,14 +121,50 @@ local function highest_score(min_score)
   return best and best_score >= min_score and best or nil
 end
 
--- Evicts to fit, sparing claimed checkpoints that score below min_score. Returns the bytes still over.
-local function make_room(capacity_bytes, min_score)
-  local function excess_bytes() return math.max(used_bytes() - capacity_bytes, 0) end
+-- The next checkpoint to evict of one tenant, or with none of all.
+local function victim(min_score, tenant)
+  for _, time in ipairs({request.now - request.grace_seconds, INFINITY}) do
+    local id = oldest(of(tenant) .. "dead:", time) or oldest(of(tenant) .. "unclaimed:", time)
+    if id then return id end
+  end
+  return highest_score(min_score, tenant)
+end
+
+-- Evicts until wanted_bytes() are freed, or next_victim() names none. Returns the bytes still wanted.
+local function evict(wanted_bytes, next_victim)
+  local function left_bytes() return math.max(wanted_bytes(), 0) end
+  if has_more then return left_bytes() end
   trim_each(function()
     -- Where a tail can't be cut off, half a checkpoint is of no use.
     local head = request.step_tokens == 0 and half_cut_id and get("head", half_cut_id)
     if head and is_free(head) then return half_cut_id end
-    return excess_bytes() > 0 and (unclaimed() or highest_score(min_score))
-  end, excess_bytes)
-  return excess_bytes()
+    return left_bytes() > 0 and next_victim()
+  end, left_bytes)
+  return left_bytes()
+end
+
+-- Evicts to fit, sparing claimed checkpoints that score below min_score, unless they are of another
+-- tenant that is over its share. saver has the tenant that needs the room, its cap_bytes, and the
+-- limit_bytes that it must get down to. What that tenant may not have is lacking, at no one's cost.
+-- Returns the bytes that are lacking, and those that other tenants still hold past their shares.
+local function make_room(capacity_bytes, min_score, saver)
+  local own, denied_bytes, others_bytes = saver.tenant, 0, 0
+  local function excess_bytes() return used_bytes() - denied_bytes - capacity_bytes end
+  if saver.limit_bytes then
+    denied_bytes = evict(
+      function() return tenant_bytes(own) - saver.limit_bytes end,
+      function() return victim(min_score, own) end)
+  end
+  local over = excess_bytes() > 0 and tenants_over_share(used_bytes() - capacity_bytes, saver.cap_bytes or INFINITY) or {}
+  if #over > 0 then evict(excess_bytes, abandoned) end
+  for _, one in ipairs(over) do
+    local is_own = one.tenant == own
+    -- A save that nobody is expected to need takes nothing that somebody is.
+    local lowest = (is_own or min_score == INFINITY) and min_score or -INFINITY
+    local left_bytes = evict(
+      function() return math.min(tenant_bytes(one.tenant) - (is_own and denied_bytes or 0) - one.share, excess_bytes()) end,
+      function() return victim(lowest, one.tenant) end)
+    if is_own then denied_bytes = denied_bytes + left_bytes else others_bytes = others_bytes + left_bytes end
+  end
+  return denied_bytes + evict(excess_bytes, function() return victim(min_score) end), others_bytes
 end

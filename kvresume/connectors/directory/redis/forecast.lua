@@ -29,7 +29,7 @@ local function might_free(bytes, min_score)
     if not head or head.writer or head.leases > 0 or head_score(head) < min_score then return end
     local kept
     for _, entry in ipairs(last("child:" .. id, MAX_LISTED)) do
-      kept = kept or (not is_gone[id_in(entry)] and child_start(entry))
+      kept = kept or (not is_gone[id_in(entry)] and tokens_in(entry))
     end
     local lost_bytes = kept and bytes_past(id, head, kept, max_work) or head.bytes
     bytes, freed[id], is_gone[id] = bytes + (freed[id] or 0) - lost_bytes, lost_bytes, not kept

@@ -16,14 +16,18 @@ from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from kvresume.bridge.manifest import FORMAT_VERSION
 from kvresume.connectors.directory.tree import DirectoryError, NoStoreError
 from kvresume.settings.address import RedisAddress
 
 T = TypeVar("T")
 CALL_SECONDS = 5.0
 INFO_SECONDS = 1.0
-_FILES = ("records", "claims", "eviction", "forecast", "size", "reads", "writes", "calls")
+FORMAT_VERSION = 2
+"""Of the directory's records. Manifests have a version of their own."""
+_FILES = (
+    *("records", "migration", "claims", "shares", "eviction", "forecast", "size"),
+    *("reads", "writes", "calls"),
+)
 # A server that is full of pages must still let the directory evict them.
 _SCRIPT = "#!lua flags=allow-oom\n" + "".join(
     (resources.files(__package__) / f"{name}.lua").read_text() for name in _FILES

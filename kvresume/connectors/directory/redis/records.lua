@@ -15,9 +15,18 @@ local work, has_more = 0, false
 local function is_spent() return work >= MAX_WORK end
 
 local function digits(count) return string.format("%012d", count) end
+local function size_digits(bytes) return string.format("%020d", bytes) end
 local function stamp(seconds) return string.format("%020.6f", math.max(math.min(seconds, 1e12), 0)) end
 local function short(key) return string.sub(key, 1, 32) end
 local function id_in(entry) return string.sub(entry, -32) end
+
+local function tokens_in(entry) return tonumber(string.sub(entry, -44, -33)) end
+
+-- A tenant is named by half of its salt's digest. Its own entries repeat those for eviction.
+local UNSALTED = string.rep("-", 32)
+local function tenant_of(head) return head.salt and short(head.salt) or UNSALTED end
+local function of(tenant) return tenant and "of:" .. tenant or "" end
+local counts_tenants = true  -- false only for a tool that changes a directory of format 1
 
 local function server_time()
   local time = redis.call("TIME")
@@ -69,10 +78,16 @@ function ENTRIES.head(id, head, add)
   elseif head.kept == head.tokens then
     add("end:" .. short(head.anchor) .. digits(head.tokens) .. short(head.key) .. tostring(head.has_state) .. id)
   end
+  local own = head.is_counted and of(tenant_of(head))
+  if own then add(own .. "length:" .. digits(head.kept) .. id) end
   if not is_free(head) then return end
+  local function add_for_eviction(entry)
+    add(entry)
+    if own then add(own .. entry) end
+  end
   add("age:" .. stamp(head.used) .. id)
   if next(head.claims) == nil then
-    add((head.is_dead and "dead:" or "unclaimed:") .. stamp(head.used) .. id)
+    add_for_eviction((head.is_dead and "dead:" or "unclaimed:") .. stamp(head.used) .. id)
     return
   end
   -- An eviction score is the greater of due + doubt and, if idle, 2 * now - (due - doubt). Neither order
@@ -83,8 +98,8 @@ function ENTRIES.head(id, head, add)
     late = math.max(late, claim.due - claim.doubt)
     is_idle = is_idle and claim.is_idle
   end
-  add("due:" .. stamp(due) .. id)
-  if is_idle then add("late:" .. stamp(late) .. id) end
+  add_for_eviction("due:" .. stamp(due) .. id)
+  if is_idle then add_for_eviction("late:" .. stamp(late) .. id) end
 end
 
 function ENTRIES.parts(name, parts, add)
@@ -97,6 +112,7 @@ function ENTRIES.standing(who, expected, add)
   add("until:" .. stamp(expected.until_) .. who)
 end
 
+function ENTRIES.tenant(tenant, use, add) add("use:" .. size_digits(use.bytes) .. tenant) end
 function ENTRIES.lease(who, _, add) add("lease:" .. who) end
 function ENTRIES.engine(owner, engine, add) add("engine:" .. stamp(engine.expires) .. owner) end
 function ENTRIES.trash(name, trash, add) add("trash:" .. stamp(trash.due) .. name) end
@@ -107,7 +123,7 @@ local function in_batches(command, words)
   end
 end
 
-local function write(kind, name, record)
+local function replace(kind, name, record)
   local old, stale, added, removed = get(kind, name), {}, {}, {}
   if old then ENTRIES[kind](name, old, function(entry) stale[entry] = true end) end
   if record then
@@ -123,8 +139,34 @@ local function write(kind, name, record)
   work = work + 4 + #removed + #added / 2
   in_batches("ZREM", removed)
   in_batches("ZADD", added)
-  local gain = kind == "head" and (record and record.bytes or 0) - (old and old.bytes or 0) or 0
+  return old
+end
+
+-- What a head adds to its tenant's record: bytes, tokens and checkpoints.
+local function counted(head)
+  if not (head and head.is_counted) then return 0, 0, 0 end
+  return head.bytes, head.kept - head.start, 1
+end
+
+local function count_for_tenant(old, new)
+  local old_bytes, old_tokens, old_count = counted(old)
+  local bytes, tokens, count = counted(new)
+  if bytes == old_bytes and tokens == old_tokens and count == old_count then return end
+  local tenant = tenant_of(new or old)
+  local use = get("tenant", tenant) or {bytes = 0, tokens = 0, checkpoints = 0}
+  use.bytes, use.tokens = use.bytes + bytes - old_bytes, use.tokens + tokens - old_tokens
+  use.checkpoints = use.checkpoints + count - old_count
+  replace("tenant", tenant, use.checkpoints > 0 and use or nil)
+end
+
+-- The sums follow from the heads, so undoing a write undoes them too.
+local function write(kind, name, record)
+  if kind ~= "head" then return replace(kind, name, record) end
+  if record then record.is_counted = counts_tenants or nil end
+  local old = replace(kind, name, record)
+  local gain = (record and record.bytes or 0) - (old and old.bytes or 0)
   if gain ~= 0 then redis.call("HINCRBY", RECORDS, "bytes", string.format("%d", gain)) end
+  count_for_tenant(old, record)
   return old
 end
 

@@ -16,6 +16,7 @@ import msgspec
 
 from kvresume.bridge.manifest import MAX_MANIFEST_BYTES, MAX_MANIFEST_PAGES, object_id
 from kvresume.bridge.messages import Claim, Expect, Forget, Phase
+from kvresume.bridge.shares import IDLE_SECONDS, MAX_SHARES
 from kvresume.connectors.directory.redis.link import Memory, RedisLink, Reply
 from kvresume.connectors.directory.redis.parts import Parts, chunk_field, in_chunks
 from kvresume.connectors.directory.tree import (
@@ -86,6 +87,8 @@ class RedisTree:
             "may_create": may_create,
             "pages": address.pages_type,
             "grace_seconds": GRACE_SECONDS,
+            "idle_seconds": IDLE_SECONDS,
+            "max_shares": MAX_SHARES,
             "life_seconds": LIFE_SECONDS,
             "trash_seconds": TRASH_SECONDS,
         }
@@ -166,6 +169,7 @@ class RedisTree:
         """A refusal that comes after the first script leaves the earlier evictions in place."""
         fields = {"before_turn": before_turn, "may_lack_bytes": may_lack_bytes, **vars(claim)}
         fields |= {"id": entry.id.hex(), "head": _record(entry)}
+        fields["tenant_cap_bytes"] = entry.tenant_cap_bytes
         evicted_ids, deadline = [], time.monotonic() + BACKLOG_SECONDS
         while True:
             reply = self._change(tuple[int, str], "reserve", **fields)

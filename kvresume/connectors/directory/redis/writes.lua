@@ -84,22 +84,30 @@ function WRITES.reserve()
     put("head", head.parent, parent)
   end
   local limit_bytes = math.max(capacity, used_bytes())  -- a store that is over a lowered cap mustn't grow
+  local saver = {tenant = tenant_of(head), cap_bytes = request.tenant_cap_bytes}
+  local held_bytes = saver.cap_bytes and tenant_bytes(saver.tenant)
+  if held_bytes then  -- a tenant that is over a lowered cap shrinks by the size of each save
+    saver.limit_bytes = earlier and earlier.limit_bytes or math.max(saver.cap_bytes, held_bytes - size_bytes)
+  end
   head.writer, head.kept, head.shared, head.leases, head.claims = request.owner, head.tokens, 0, 0, {}
   touch(head)
   put("head", id, head)
   claim_as_latest(id, true)
   forget_overdue()
   local expected = get("standing", own(request.conversation))
-  local min_score, lacking_bytes = expected and score(expected, true) or INFINITY, size_bytes - capacity
+  local min_score = expected and score(expected, true) or INFINITY
+  local lacking_bytes, others_bytes = size_bytes - capacity, 0
   if lacking_bytes <= request.may_lack_bytes then  -- else even an empty store is too small
-    lacking_bytes = make_room(capacity, min_score)
+    lacking_bytes, others_bytes = make_room(capacity, min_score, saver)
   end
   -- What this script has evicted can't be put back once it has ended.
-  has_more = has_more and (earlier ~= nil or might_free(lacking_bytes - request.may_lack_bytes, min_score))
+  local needed_bytes = lacking_bytes - others_bytes - request.may_lack_bytes
+  has_more = has_more and (earlier ~= nil or might_free(needed_bytes, min_score))
   if has_more then
-    lacking_bytes = math.max(used_bytes() - limit_bytes, 0)
+    local over_cap_bytes = held_bytes and tenant_bytes(saver.tenant) - math.max(saver.cap_bytes, held_bytes) or 0
+    lacking_bytes = math.max(used_bytes() - limit_bytes, over_cap_bytes, 0)
     head = get("head", id)
-    head.bytes = size_bytes - lacking_bytes
+    head.bytes, head.limit_bytes = size_bytes - lacking_bytes, saver.limit_bytes
     put("head", id, head)
   elseif lacking_bytes > request.may_lack_bytes then
     roll_back(mark)
@@ -215,9 +223,10 @@ function WRITES.keep_up()
     has_more = true  -- another may be dead too
   elseif memory and is_fitted and is_full(memory) then
     -- A full server takes no saves, so none would evict. The health probers delete the pages.
-    make_room(capacity_bytes(), -INFINITY)
+    make_room(capacity_bytes(), -INFINITY, {})
     request.trash_seconds = 0
   end
+  if not has_more then migrate_some() end
   return is_fitted
 end
 

@@ -2,11 +2,15 @@
 
 import math
 import sqlite3
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+from kvresume.bridge.shares import IDLE_SECONDS
 from kvresume.connectors.directory.sqlite.claims import IS_KEPT, SCORE
 from kvresume.connectors.directory.sqlite.schema import EVICTABLE, stored_bytes
-from kvresume.connectors.directory.tree import GRACE_SECONDS, MAX_EXPIRED, Room
+from kvresume.connectors.directory.sqlite.tenants import UNSALTED, tenant_bytes, tenants_over_share
+from kvresume.connectors.directory.tree import GRACE_SECONDS, MAX_EXPIRED, Entry, Room
 
 _FREE = f"{EVICTABLE} AND NOT EXISTS (SELECT 1 FROM leases WHERE checkpoint = number)"
 
@@ -15,6 +19,10 @@ class Moment(NamedTuple):
     now: float
     """On the host's monotonic clock, as expected return times are."""
     wall: float
+
+
+def _free_of(tenant: bytes | None) -> str:
+    return _FREE if tenant is None else f"{_FREE} AND salt IS :salt"
 
 
 def objects_of(db: sqlite3.Connection, number: int) -> list[bytes]:
@@ -35,15 +43,50 @@ class Eviction:
         page_bytes, own_bytes = stored_bytes(self._db)
         return page_bytes + own_bytes * self._count_own_size
 
-    def make_room(self, capacity_bytes: float, moment: Moment, min_score: float) -> Room:
-        """Evict to fit, sparing claimed checkpoints whose eviction score is below ``min_score``."""
+    def make_room(
+        self, capacity_bytes: float, moment: Moment, min_score: float, entry: Entry | None = None
+    ) -> Room:
+        """Evict to fit, sparing claimed checkpoints whose eviction score is below ``min_score``.
+
+        The score doesn't spare another tenant that is over its share. ``entry`` is the listed
+        checkpoint that needs the room. What its tenant may not have is lacking, at no one's cost.
+        """
+        db = self._db
         object_ids: list[bytes] = []
-        while (excess_bytes := self.used_bytes() - capacity_bytes) > 0:
-            number = self._unclaimed(moment.wall) or self._highest_score(moment.now, min_score)
-            if number is None:
-                return Room(int(excess_bytes), object_ids)
-            object_ids += self._trim(number, excess_bytes)
-        return Room(0, object_ids)
+        own = (entry.salt or UNSALTED) if entry else None
+        cap_bytes, denied_bytes = math.inf, 0
+
+        def evict(wanted_bytes: Callable[[], float], next_victim: Callable[[], int | None]) -> int:
+            while (left_bytes := wanted_bytes()) > 0 and (number := next_victim()):
+                object_ids.extend(self._trim(number, left_bytes))
+            return int(max(left_bytes, 0))
+
+        def excess_bytes() -> float:
+            return self.used_bytes() - denied_bytes - capacity_bytes
+
+        def over_bytes(tenant: bytes, share_bytes: float) -> float:
+            held_bytes = tenant_bytes(db, tenant) - denied_bytes * (tenant == own)
+            return min(held_bytes - share_bytes, excess_bytes())
+
+        if entry and own is not None and entry.tenant_cap_bytes is not None:
+            cap_bytes = entry.tenant_cap_bytes
+            limit_bytes = max(cap_bytes, tenant_bytes(db, own) - 2 * entry.size_bytes)
+            denied_bytes = evict(
+                lambda: tenant_bytes(db, own) - limit_bytes,
+                partial(self._victim, moment, min_score, own),
+            )
+        if excess_bytes() <= 0:
+            return Room(denied_bytes, object_ids)
+        if shares := tenants_over_share(db, self.used_bytes() - capacity_bytes, cap_bytes):
+            evict(excess_bytes, partial(self._abandoned, moment.wall))
+        for tenant, share_bytes in shares.items():
+            # A save that nobody is expected to need takes nothing that somebody is.
+            score = min_score if tenant == own or min_score == math.inf else -math.inf
+            victim = partial(self._victim, moment, score, tenant)
+            left_bytes = evict(partial(over_bytes, tenant, share_bytes), victim)
+            denied_bytes += left_bytes * (tenant == own)
+        left_bytes = evict(excess_bytes, partial(self._victim, moment, min_score, None))
+        return Room(denied_bytes + left_bytes, object_ids)
 
     def retire(self, manifest_id: bytes) -> list[bytes]:
         query = f"SELECT number FROM checkpoints WHERE id = ? AND {_FREE}"
@@ -77,28 +120,38 @@ class Eviction:
         self._db.execute("DELETE FROM checkpoints WHERE number = ?", (number,))
         return object_ids
 
-    def _unclaimed(self, wall: float) -> int | None:
-        for before in (wall - GRACE_SECONDS, math.inf):
+    def _victim(self, moment: Moment, min_score: float, tenant: bytes | None) -> int | None:
+        """The next checkpoint to evict of one tenant, or with None of all."""
+        for before in (moment.wall - GRACE_SECONDS, math.inf):
             for is_dead in (True, False):
-                row = self._db.execute(
-                    f"""SELECT number FROM checkpoints WHERE is_dead = ? AND used_at < ? AND {_FREE}
-                    AND NOT EXISTS (SELECT 1 FROM claims WHERE checkpoint = number)
-                    ORDER BY used_at LIMIT 1""",
-                    (is_dead, before),
-                ).fetchone()
-                if row:
-                    return int(row[0])
-        return None
+                if number := self._unclaimed(before, tenant, is_dead=is_dead):
+                    return number
+        return self._highest_score(moment.now, min_score, tenant)
 
-    def _highest_score(self, now: float, min_score: float) -> int | None:
+    def _abandoned(self, wall: float) -> int | None:
+        """The next checkpoint to evict of those that no share protects."""
+        dead = self._unclaimed(wall - GRACE_SECONDS, None, is_dead=True)
+        return dead or self._unclaimed(wall - IDLE_SECONDS, None, is_dead=False)
+
+    def _unclaimed(self, before: float, tenant: bytes | None, *, is_dead: bool) -> int | None:
+        row = self._db.execute(
+            f"""SELECT number FROM checkpoints
+            WHERE is_dead = :is_dead AND used_at < :before AND {_free_of(tenant)}
+            AND NOT EXISTS (SELECT 1 FROM claims WHERE checkpoint = number)
+            ORDER BY used_at LIMIT 1""",
+            {"is_dead": is_dead, "before": before, "salt": tenant or None},
+        ).fetchone()
+        return int(row[0]) if row else None
+
+    def _highest_score(self, now: float, min_score: float, tenant: bytes | None) -> int | None:
         # A keep hint protects only checkpoints within its own length, which its quota paid for.
         row = self._db.execute(
             f"""SELECT number,
                 min(CASE WHEN {IS_KEPT} AND is_whole THEN -9e999 ELSE {SCORE} END) AS score
             FROM claims CROSS JOIN standings USING (owner, conversation)
-            CROSS JOIN checkpoints ON number = checkpoint WHERE {_FREE}
+            CROSS JOIN checkpoints ON number = checkpoint WHERE {_free_of(tenant)}
             GROUP BY number ORDER BY score DESC, used_at LIMIT 1""",
-            {"now": now},
+            {"now": now, "salt": tenant or None},
         ).fetchone()
         # One running conversation's spare copy is worth no more than another's.
         return row[0] if row and row[1] >= min_score != math.inf else None

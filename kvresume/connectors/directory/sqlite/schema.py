@@ -117,6 +117,36 @@ _OPTIONAL = (
 )
 """A directory of format 1 may lack these."""
 
+_COUNT = """UPDATE tenants SET bytes = bytes + NEW.bytes,
+    tokens = tokens + NEW.kept_tokens - NEW.start_tokens WHERE salt = coalesce(NEW.salt, x'')"""
+_UNCOUNT = """UPDATE tenants SET bytes = bytes - OLD.bytes,
+    tokens = tokens - OLD.kept_tokens + OLD.start_tokens WHERE salt = coalesce(OLD.salt, x'')"""
+_TENANTS = (
+    """CREATE TABLE tenants (
+        salt BLOB PRIMARY KEY,
+        bytes INTEGER NOT NULL,
+        tokens INTEGER NOT NULL) WITHOUT ROWID""",
+    """INSERT INTO tenants SELECT coalesce(salt, x''), sum(bytes), sum(kept_tokens - start_tokens)
+        FROM checkpoints GROUP BY 1""",
+    "CREATE INDEX tenants_by_size ON tenants (bytes)",
+    "CREATE INDEX by_tenant ON checkpoints (salt, kept_tokens)",
+    f"CREATE INDEX evictable_by_tenant ON checkpoints (salt, is_dead, used_at) WHERE {EVICTABLE}",
+    f"""CREATE TRIGGER tenant_added AFTER INSERT ON checkpoints BEGIN
+        INSERT OR IGNORE INTO tenants VALUES (coalesce(NEW.salt, x''), 0, 0);
+        {_COUNT};
+    END""",
+    f"""CREATE TRIGGER tenant_shrunk AFTER UPDATE OF bytes, kept_tokens ON checkpoints BEGIN
+        {_UNCOUNT};
+        {_COUNT};
+    END""",
+    f"""CREATE TRIGGER tenant_removed AFTER DELETE ON checkpoints BEGIN
+        {_UNCOUNT};
+        DELETE FROM tenants WHERE salt = coalesce(OLD.salt, x'')
+            AND NOT EXISTS (SELECT 1 FROM checkpoints WHERE salt IS OLD.salt);
+    END""",
+)
+"""It may lack these too, but only all of them. Being triggers, they also count for old releases."""
+
 
 class FormatError(sqlite3.DatabaseError):
     """The file is another program's or another format's, so we must not write to it."""
@@ -145,7 +175,7 @@ def connect(file: Path | None, journal_bytes: int) -> sqlite3.Connection:
         limit_journal(db, journal_bytes)
         with transaction(db):
             if _is_new(db):  # another engine may have got here first
-                for statement in _SCHEMA:
+                for statement in (*_SCHEMA, *_TENANTS):
                     db.execute(statement)
     except BaseException:
         db.close()
@@ -169,7 +199,8 @@ def connect_to_read(file: Path, *, has_journal: bool) -> sqlite3.Connection:
 
 
 def add_optional_parts(db: sqlite3.Connection) -> None:
-    for statement in _OPTIONAL:
+    has_tenants = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'tenants'").fetchone()
+    for statement in _OPTIONAL if has_tenants else (*_OPTIONAL, *_TENANTS):
         db.execute(statement)
 
 

@@ -139,7 +139,7 @@ class SqliteTree:
             self._claims.add(claim, row.lastrowid, is_own=True, is_whole=True)
             self._claims.expire(moment.now)
             score = self._claims.eviction_score(claim, moment.now)
-            room = self._eviction.make_room(self._target_bytes(), moment, score)
+            room = self._eviction.make_room(self._target_bytes(), moment, score, entry)
             if room.lacking_bytes > may_lack_bytes:
                 self._db.rollback()
                 room.evicted_ids.clear()
