@@ -13,7 +13,7 @@ import msgspec
 import pytest
 
 from kvresume.bridge import manifest as codec
-from kvresume.bridge.keys import Media, Prefixes, Prompt
+from kvresume.bridge.keys import Media, Prefixes, Prompt, text_digest
 from kvresume.bridge.manifest import (
     GroupPages,
     Manifest,
@@ -26,6 +26,7 @@ from kvresume.bridge.manifest import (
 from kvresume.settings import parse_settings
 from kvresume.tools.upkeep import Selection, open_upkeep
 from tests import stores
+from tests.rig.tenants import counted_bytes, listed_bytes
 from tests.rig.trees import NAMESPACE, User
 
 PROMPT = Prompt(
@@ -172,6 +173,9 @@ def test_store_of_every_format_opens_whole(old_store):
     with closing(user), open_upkeep(parse_settings(old_store)) as upkeep:
         listings = upkeep.select(Selection(model="model"))
         assert (len(listings), upkeep.check(listings, lambda: None)) == (len(stores.PROMPTS), {})
+        held = counted_bytes(user.directory.tree)
+        assert held == listed_bytes(upkeep.tree)
+        assert (len(held), held[text_digest("tenant")]) == (2, 2 * (3 * 64 + 32))
         for tokens, fields in stores.PROMPTS:
             checkpoint = user.look_up([*tokens, 0], **fields)
             assert checkpoint.num_tokens == len(tokens)

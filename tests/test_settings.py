@@ -25,6 +25,15 @@ def test_auto_as_it_is_typed_is_the_default(text):
     assert (settings.given_host_bytes, settings.given_store_bytes) == (None, None)
 
 
+@pytest.mark.parametrize(
+    ("cap", "size_bytes"),
+    [("25%", 250), (" 12.5 % ", 125), ("'100%'", 1000), ("2GiB", 2**31), ("2G", 2**31)]
+    + [(off, None) for off in ("off", "None", False, None)],
+)
+def test_cap_on_a_tenant(cap, size_bytes):
+    assert parse_settings({"tenant_size": cap}).tenant_cap_bytes(1000) == size_bytes
+
+
 def test_store_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert parse_settings({}).folder == tmp_path / "kvresume"
@@ -42,6 +51,7 @@ def test_status_port_can_be_switched_off(off):
     [
         *(("host_memory", size, "20MiB") for size in ("lots", "16 gigs", 16, -1, True, "1,5GiB")),
         *(("store_size", size, "20MiB") for size in ("16GiB extra", "8Gbit", None, [1], "1e3MB")),
+        *(("tenant_size", cap, "25%") for cap in (25, 0.25, "0%", "120%", "-5%", "auto", True, [])),
         ("host_mode", "disk", "'cache' or 'buffer'"),
         *(("lookup_timeout", seconds, "seconds") for seconds in (0, "5s", float("inf"), True)),
         ("direct_io", "maybe", "true or false"),

@@ -14,7 +14,7 @@ from kvresume.bridge.accounting import Counters
 from kvresume.bridge.habits import OWN_TURNS, Habit, Habits
 from kvresume.bridge.hints import Hints
 from kvresume.bridge.keeps import Keeps
-from kvresume.bridge.keys import Prompt, digest
+from kvresume.bridge.keys import Prompt, digest, text_digest
 from kvresume.bridge.layout import Layout
 from kvresume.bridge.manifest import Checkpoint
 from kvresume.bridge.messages import Claim, Expect, Forget, Phase
@@ -45,6 +45,8 @@ class Conversation:
     """What users see in ``explain``, on the page and in ``store list``."""
     scope: object
     """Its session id, salt and adapter, which all its requests have in common."""
+    tenant: bytes
+    """As in ``Expect``."""
     turns: Turns
     expect: Expect
     turn: int = 0
@@ -146,7 +148,8 @@ class Conversations:
             # More slack would merge short prompts that only start alike.
             stem_tokens = _stem_tokens(tokens, max(template_tokens, NEAR_TOKENS))
             turns = Turns([Turn(tokens, stem_tokens, template_tokens)])
-            found = self._new(prompt.client_name, scope, turns, now)
+            tenant = digest(self._name_seed, text_digest(prompt.salt))[:16] if prompt.salt else b""
+            found = self._new(prompt.client_name, scope, tenant, turns, now)
             found.known_tokens = len(tokens)
             self.returns.started()
             if prompt.conversation and alike:  # a rewritten history, or a sub-agent
@@ -193,7 +196,7 @@ class Conversations:
 
     def _branch(self, old: Conversation, turns: Turns, now: float) -> Conversation:
         """The old branch becomes spare, and not dead: it may be a parent that waits for a fork."""
-        branch = self._new(old.name, old.scope, turns, now)
+        branch = self._new(old.name, old.scope, old.tenant, turns, now)
         branch.turn, branch.habit, branch.shared_tokens = old.turn, old.habit, old.shared_tokens
         branch.warm_turns = old.warm_turns
         branch.gaps.extend(old.gaps)
@@ -203,11 +206,13 @@ class Conversations:
         self._expect(old, replace(old.expect, doubt_seconds=SPARE_SECONDS, kept_until=-math.inf))
         return branch
 
-    def _new(self, name: str | None, scope: object, turns: Turns, now: float) -> Conversation:
+    def _new(
+        self, name: str | None, scope: object, tenant: bytes, turns: Turns, now: float
+    ) -> Conversation:
         number = next(self._ids)
         name = name or _own_name(digest(self._name_seed, number).hex())
         self._names[name] += 1
-        return Conversation(number, name, scope, turns, Expect(number, Phase.WAITING, now))
+        return Conversation(number, name, scope, tenant, turns, Expect(number, Phase.WAITING, now))
 
     def _suspect(self, alike: list[Conversation], tokens: list[int]) -> None:
         """A rewrite that is too long to recognise the conversation by can still be learnt."""
@@ -308,6 +313,8 @@ class Conversations:
         self._counters.ignored_hints += len(unknown)
 
     def _expect(self, conversation: Conversation, expect: Expect) -> None:
+        if expect.tenant != conversation.tenant:
+            expect = replace(expect, tenant=conversation.tenant)
         conversation.expect = expect
         self._tell(expect)
 

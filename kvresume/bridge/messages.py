@@ -45,6 +45,8 @@ class Expect:
     until: float = math.inf
     """After this it is taken to have ended."""
     kept_until: float = -math.inf
+    tenant: bytes = b""
+    """The same for all conversations of one salt. Only this engine can tell which salt."""
 
     def eviction_score(self, now: float) -> float:
         """The highest is evicted first. One that is late is likely to stay away as long again."""

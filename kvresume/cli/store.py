@@ -11,13 +11,16 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
+from kvresume.bridge.keys import text_digest
 from kvresume.cli.common import AsJson, new_table, plain_errors
 from kvresume.settings import SettingsError, parse_duration, parse_settings, size_text
 from kvresume.tools.launch import prepare_for_lmcache
 
 if TYPE_CHECKING:
+    from kvresume.connectors.directory.tree import Listing
     from kvresume.tools.upkeep import Selection, Upkeep
 
+MAX_TENANT_ROWS = 40
 app = typer.Typer(help="Look after a store, also beside running engines.", no_args_is_help=True)
 
 
@@ -105,6 +108,60 @@ def list_(
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:
     figures = f"{row['tokens']:,}", size_text(row["bytes"]), _ago(time.time() - row["used_at"])
     return row["conversation"], row["model"], (row["salt_sha256"] or "")[:8], *figures
+
+
+@app.command()
+def tenants(
+    store: Store = None,
+    pages: Pages = None,
+    salt: Annotated[
+        str | None, typer.Option(help="Show only the tenant with this cache_salt.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what each tenant holds, largest first. The store knows only the salts' digests."""
+    with _opened(store, pages) as upkeep:
+        listings = upkeep.select(_selection())
+    total_bytes = sum(one.size_bytes for one in listings)
+    grouped: dict[bytes | None, list[Listing]] = defaultdict(list)
+    for listing in listings:
+        grouped[listing.salt].append(listing)
+    num_tenants = len(grouped)
+    if salt is not None:
+        digest = text_digest(salt) if salt else None
+        grouped = {digest: grouped[digest]}
+    rows = [_tenant_row(digest, own) for digest, own in grouped.items()]
+    rows.sort(key=lambda row: row["bytes"], reverse=True)
+    if as_json:
+        typer.echo(json.dumps(rows, indent=2))
+        return
+    headers = "salt", ">conversations", ">size", ">of all", ">last used"
+    shown, rest = rows[:MAX_TENANT_ROWS], rows[MAX_TENANT_ROWS:]
+    Console().print(new_table(headers, (_tenant_cells(row, total_bytes) for row in shown)))
+    if rest:
+        size = size_text(sum(row["bytes"] for row in rest))
+        typer.echo(f"smaller tenants, which --json lists: {len(rest):,} ({size})")
+    typer.echo(f"tenants: {num_tenants:,}, pages: {size_text(total_bytes)}")
+
+
+def _tenant_row(digest: bytes | None, own: list["Listing"]) -> dict[str, Any]:
+    return {
+        "salt_sha256": digest and digest.hex(),
+        "conversations": len({(one.conversation, one.model) for one in own}),
+        "checkpoints": len(own),
+        "bytes": sum(one.size_bytes for one in own),
+        "used_at": max((one.used_at for one in own), default=None),
+    }
+
+
+def _tenant_cells(row: dict[str, Any], total_bytes: int) -> tuple[str, ...]:
+    return (
+        (row["salt_sha256"] or "no salt")[:8],
+        f"{row['conversations']:,}",
+        size_text(row["bytes"]),
+        f"{row['bytes'] / max(total_bytes, 1):.0%}",
+        "" if row["used_at"] is None else _ago(time.time() - row["used_at"]),
+    )
 
 
 @app.command()

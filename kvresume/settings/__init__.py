@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +16,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    PlainValidator,
     TypeAdapter,
     ValidationError,
     field_validator,
@@ -61,6 +62,25 @@ def _whole_size(value: object) -> object:
 def _auto_in_any_case(value: object) -> object:
     """A size can't be put in lower case, as other words are."""
     return "auto" if str(value).lower() in ("auto", "automatic") else value
+
+
+@dataclass(frozen=True)
+class Percent:
+    value: float
+
+    def __str__(self) -> str:
+        return f"{self.value:g}%"
+
+
+def _percent_or_size(value: object) -> Percent | int | None:
+    text = str(value).strip().lower()
+    if value is False or text in ("off", "none"):
+        return None
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)\s*%", text)):
+        return int(TypeAdapter(Size).validate_python(value))
+    if not 0 < float(found[1]) <= 100:
+        raise ValueError("not a part of the whole")
+    return Percent(float(found[1]))
 
 
 def parse_duration(text: object) -> float:
@@ -129,6 +149,10 @@ class Settings(BaseModel):
         default=None, description="a time above zero, such as 90m, 12h, 7d or a number of seconds"
     )
     store_size: SizeOrAuto = Field(default="auto", description=_SIZE)
+    tenant_size: Annotated[Percent | int | None, PlainValidator(_percent_or_size)] = Field(
+        default=None,
+        description="a percentage up to 100, such as 25%, a size of 1MiB or more, or 'off'",
+    )
     direct_io: bool = Field(default=False, description="true or false")
     host_memory: SizeOrAuto = Field(default="auto", description=_SIZE)
     host_mode: Literal["cache", "buffer"] = Field(
@@ -170,6 +194,11 @@ class Settings(BaseModel):
     def given_host_bytes(self) -> int | None:
         """None if ``host_memory`` is ``auto``."""
         return None if self.host_memory == "auto" else int(self.host_memory)
+
+    def tenant_cap_bytes(self, room_bytes: int) -> int | None:
+        """The most that one tenant may hold of a tier with this much room."""
+        size = self.tenant_size
+        return int(room_bytes * size.value / 100) if isinstance(size, Percent) else size
 
     @property
     def folder(self) -> Path | None:

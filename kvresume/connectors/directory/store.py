@@ -49,7 +49,11 @@ def open_store(
     owner, given_bytes = uuid.uuid4().hex, settings.given_store_bytes
     step_tokens = layout.boundary_tokens * layout.resumes_anywhere
     new_directory = partial(
-        Directory, model=model, lifetime_seconds=settings.store_lifetime, evicted=evicted
+        Directory,
+        model=model,
+        tenant_cap_bytes=settings.tenant_cap_bytes,
+        lifetime_seconds=settings.store_lifetime,
+        evicted=evicted,
     )
     sizes = Sizes(layout, layout.page_bytes)
     if address := settings.address:

@@ -84,7 +84,12 @@ class HostMemory:
     """An object stays while it is referenced, or has no other copy. Any thread may use this."""
 
     def __init__(
-        self, buffer: HostBuffer, clock: Callable[[], float], *, keep_copies: bool
+        self,
+        buffer: HostBuffer,
+        clock: Callable[[], float],
+        *,
+        keep_copies: bool,
+        tenant_cap_bytes: int | None = None,
     ) -> None:
         self.buffer = buffer
         self.keeps_copies = keep_copies
@@ -92,7 +97,7 @@ class HostMemory:
         self._changed = threading.Condition()
         self._objects: dict[bytes, HostObject] = {}
         self._clock = clock
-        self._policy = HostCachePolicy()
+        self._policy = HostCachePolicy(math.inf if tenant_cap_bytes is None else tenant_cap_bytes)
         self._prefetched_bytes = 0
 
     @property
@@ -167,7 +172,7 @@ class HostMemory:
             now = self._clock()
             for object_id, size_bytes in sizes.items():
                 extent = Extent(size_bytes, page_bytes)
-                while (item := self._reserve(object_id, extent, now, -math.inf)) is None:
+                while not (item := self._reserve(object_id, extent, now, -math.inf, conversation)):
                     if items or not self._changed.wait(deadline - time.monotonic()):
                         return items
                     now = self._clock()
@@ -176,6 +181,7 @@ class HostMemory:
                 self._objects[object_id] = item
                 if conversation is not None:
                     self._policy.add(conversation, object_id, extent)
+                self._policy.listed(object_id, size_bytes)
                 items.append(item)
         return items
 
@@ -214,6 +220,7 @@ class HostMemory:
                 if item.in_store and item.id in self._policy and item.id not in self._objects:
                     self._policy.withdraw(item.id)
                     self._objects[item.id] = item
+                    self._policy.listed(item.id, len(item.data))
             self.release(items)
 
     def retain(self, item: HostObject) -> None:
@@ -225,6 +232,7 @@ class HostMemory:
     def release(self, items: Sequence[HostObject]) -> None:
         for first in range(0, len(items), OBJECTS_PER_LOCK):
             with self._changed:
+                now = self._clock()
                 for item in items[first : first + OBJECTS_PER_LOCK]:
                     assert item.ref_count > 0
                     item.ref_count -= 1
@@ -233,7 +241,7 @@ class HostMemory:
                     if self._objects.get(item.id) is not item:
                         self._free(item)
                     elif item.in_store and self.keeps_copies:
-                        self._policy.offer(item.id)
+                        self._policy.offer(item.id, len(item.data), now)
                     elif item.in_store:
                         self.delete([item.id])
                 self._changed.notify_all()
@@ -252,16 +260,24 @@ class HostMemory:
             self._changed.notify_all()
 
     def _reserve(
-        self, object_id: bytes, extent: Extent, now: float, min_score: float
+        self,
+        object_id: bytes,
+        extent: Extent,
+        now: float,
+        min_score: float,
+        conversation: int | None = None,
     ) -> HostObject | None:
-        while (offset := self._arena.allocate(extent.object_bytes)) is None:
-            if (evicted_id := self._policy.evict(now, min_score)) is None:
+        size_bytes = extent.object_bytes
+        while (offset := self._arena.allocate(size_bytes)) is None:
+            evicted_id = self._policy.evict(now, min_score, object_id, size_bytes, conversation)
+            if evicted_id is None:
                 return None
             self._unlist(evicted_id)
-        data = self.buffer.bytes[offset : offset + extent.object_bytes]
+        data = self.buffer.bytes[offset : offset + size_bytes]
         return HostObject(object_id, offset, data, extent.page_bytes)
 
     def _unlist(self, object_id: bytes) -> None:
+        self._policy.unlisted(object_id)
         item = self._objects.pop(object_id, None)
         if item and not item.ref_count:
             self._free(item)
