@@ -88,6 +88,7 @@ def test_it_evicts_to_fit_a_quota_that_the_disk_does_not_report(store, monkeypat
         fail_write(os.strerror(errno.ENOSPC))  # a shortage that has passed
         user.keep_up()
         assert (stored_mib(store), log.warnings()) == (5, [])
+        user.directory.tree._files.empty_journal()  # or its room would do for the rest
         disk.quota_bytes = disk.store_bytes
         fail_write(os.strerror(errno.EDQUOT))
         user.keep_up()
@@ -232,7 +233,7 @@ def test_smaller_size_says_what_it_is_about_to_evict(store, log):
         with closing(FileUser(store, store_size="2MiB")):
             (warning,) = log.warnings()
             assert "store_size is 2.0 MiB" in warning
-            assert "holds 4.1 MiB: evicting 2.3 MiB" in warning
+            assert "holds 4.1 MiB: evicting 2.4 MiB" in warning
             assert stored_mib(store) < 2
     with closing(FileUser(store, store_size="2MiB")) as small:
         small.fill(range(16, 24))

@@ -62,6 +62,10 @@ class Agents:
         for trace in itertools.islice(traces, count):
             self._start(trace, None)
 
+    def salt_of(self, agent: _Agent) -> str | None:
+        """The ``cache_salt`` of the agent's next request."""
+        return None
+
     def unfinished(self) -> list[Served]:
         return [served for _, served in self._live.values()]
 
@@ -123,7 +127,8 @@ class Agents:
             turn: Turn = agent.prompts.turn(recorded)
             # A reply's first token and its last each need an id.
             reply_ids = max(turn.reply_tokens, min(recorded.reply_tokens, 2))
-            request = self._engine.submit(str(number), turn.prompt, reply_ids, arrival_time=at)
+            fields = {"arrival_time": at, "cache_salt": self.salt_of(agent)}
+            request = self._engine.submit(str(number), turn.prompt, reply_ids, **fields)
             self._model.expect(request, recorded.reply_tokens)
             served = Served(recorded.prompt_tokens, turn.reusable_tokens * grain, at)
             self._live[request] = agent, served
