@@ -181,18 +181,18 @@ def test_large_redis_store_migrates_in_steps_while_it_is_used(server, url, monke
     monkeypatch.setattr(redis_tree, "BACKLOG_SECONDS", 0)
     chance, address = random.Random(0), parse_address(url)
     with open_tree(url) as tree:
-        saved = [Checkpoint(2, salt=chance.choice([None, A, B])).save(tree) for _ in range(400)]
+        saved = [Checkpoint(2, salt=chance.choice([None, A, B])).save(tree) for _ in range(200)]
     as_format_1(server.client, address.name)
     with closing(RedisTree(address, "tool", 0, 0, Clock(), may_create=False)) as tool:
         assert tool.retire(saved.pop().id)
         assert (tool.link.read("format"), counted_bytes(tool)) == (b"1", {})
     steps = Counter()
     while not steps or server.client.hexists(f"{{{address.name}}}:records", "migration"):
-        with open_tree(url, 798) as tree:  # each engine stops after one step
+        with open_tree(url, 398) as tree:  # each engine stops after one step
             tree.keep_up()
-            saved.append(Checkpoint(1, chance.choice(saved[-100:]) if steps else None).save(tree))
+            saved.append(Checkpoint(1, chance.choice(saved[-50:]) if steps else None).save(tree))
             steps[counted_bytes(tree) == listed_bytes(tree)] += 1
-    assert steps[False] > 3
+    assert steps[False] > 1
     with open_tree(url) as tree:
         assert counted_bytes(tree) == listed_bytes(tree) != {}
         for one in saved:

@@ -1,5 +1,6 @@
 """The bridge's parts put together, and the life of a request from ``arrive`` to ``close``."""
 
+import math
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
@@ -67,6 +68,7 @@ class Setup:
     """With None, it follows the load."""
     name_seed: bytes
     tiers: Sequence[Tier]
+    tenant_cap_blocks: Callable[[], float] = lambda: math.inf
 
 
 class Bridge:
@@ -133,7 +135,11 @@ class Bridge:
         fairness = LimitedBackfill(
             self.queue,
             WarmSet(
-                self.conversations, layout, lambda: setup.store_blocks() + spare_blocks, pool_blocks
+                self.conversations,
+                layout,
+                lambda: setup.store_blocks() + spare_blocks,
+                pool_blocks,
+                lambda: setup.tenant_cap_blocks() + spare_blocks,
             ),
             self.requests.values(),
             pool_blocks,

@@ -1,6 +1,5 @@
 """Admission by conversation: when not all can stay warm, the cold ones are held back."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -51,7 +50,7 @@ class WarmSet:
         layout: Layout,
         room_blocks: Callable[[], int],
         pool_blocks: int,
-        cap_blocks: Callable[[], float] = lambda: math.inf,
+        cap_blocks: Callable[[], float],
     ) -> None:
         """``room_blocks`` is what the store keeps warm, and any part of the pool that adds.
 

@@ -3,6 +3,7 @@
 Calls block, and must come from one thread at a time.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -117,9 +118,9 @@ class Directory:
         return self._tenant_cap_bytes(max(self._room_bytes(self.capacity_bytes), 0))
 
     @property
-    def tenant_cap_blocks(self) -> int | None:
+    def tenant_cap_blocks(self) -> float:
         cap_bytes = self.tenant_cap_bytes
-        return None if cap_bytes is None else cap_bytes // self._block_bytes
+        return math.inf if cap_bytes is None else cap_bytes // self._block_bytes
 
     def lookup(
         self,

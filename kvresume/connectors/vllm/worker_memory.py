@@ -53,7 +53,12 @@ class WorkerMemory:
             pool_bytes = num_blocks * max(budget.page_bytes)  # the groups share the blocks
             buffer = self._fitted_buffer(settings, pool_bytes, budget.minimum_bytes)
         self.budget = budget = replace(budget, total_bytes=len(buffer.bytes))
-        self.host = HostMemory(buffer, clock, keep_copies=settings.host_mode == "cache")
+        self.host = HostMemory(
+            buffer,
+            clock,
+            keep_copies=settings.host_mode == "cache",
+            tenant_cap_bytes=settings.tenant_cap_bytes(budget.object_room_bytes),
+        )
         try:
             pin_failure = buffer.pin(self._device)
             scratch = buffer.tensor[: budget.batch_bytes]  # nothing is allocated yet
