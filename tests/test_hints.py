@@ -119,9 +119,9 @@ def act(engine, talk, *actions):
     engine.clear_gpu()
 
 
-def lost_pages_after_900_busy_seconds(engine, talk):
+def lost_pages_after_900_busy_seconds(engine, talk, **fields):
     for seed in range(1, 10):
-        Talk(engine, 25, seed).turn(after_seconds=100)
+        Talk(engine, 25, seed, **fields).turn(after_seconds=100)
     return talk.turn()
 
 
@@ -163,7 +163,7 @@ class TestKvHints:
         act(engine, talk, KEEP)
         act(engine, Talk(engine, 2, 99, **own | sender), ending)
         assert engine.status["ignored_hints"] == is_kept
-        assert (lost_pages_after_900_busy_seconds(engine, talk) == 0) == is_kept
+        assert (lost_pages_after_900_busy_seconds(engine, talk, cache_salt="own") == 0) == is_kept
 
     @pytest.mark.parametrize(("ending", "goes_first"), [(RELEASE_IT, False), (INVALIDATE_IT, True)])
     def test_invalidated_conversation_goes_first(self, tight, ending, goes_first):

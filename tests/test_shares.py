@@ -1,4 +1,4 @@
-"""The rules of tenants' shares, on each directory. The store holds 64 pages."""
+"""The rules of tenants' shares, on each directory and in host memory. Each holds 64 pages."""
 
 import itertools
 import math
@@ -10,11 +10,14 @@ from contextlib import closing
 import msgspec
 import pytest
 
+from kvresume.bridge.manifest import Extent
 from kvresume.bridge.messages import Claim, Expect, Phase
 from kvresume.bridge.shares import IDLE_SECONDS, Use, exceeded_shares
 from kvresume.connectors.directory.redis import tree as redis_tree
 from kvresume.connectors.directory.redis.tree import RedisTree
 from kvresume.connectors.directory.sqlite.tree import SqliteTree
+from kvresume.connectors.host.buffer import HostBuffer
+from kvresume.connectors.host.memory import HostMemory
 from kvresume.settings.address import parse_address
 from kvresume.tools.simulator.core import Clock
 from tests.rig import servers
@@ -198,3 +201,72 @@ def test_large_redis_store_migrates_in_steps_while_it_is_used(server, url, monke
         for one in saved:
             tree.drop(one.id)
         assert_empty(tree)
+
+
+class Host:
+    """A rank's host memory for 64 objects, with no threads."""
+
+    def __init__(self):
+        self.clock = Clock()
+        self.memory = HostMemory(HostBuffer(64 * 4096), self.clock, keep_copies=True)
+
+    def save(self, number, tenant, num_objects, due_seconds=1):
+        now = self.clock.now
+        with self.memory.policy() as policy:
+            policy.expect(Expect(number, Phase.IDLE, now + due_seconds, 0, now + 20, tenant=tenant))
+        for serial in range(num_objects):
+            sizes = {b"%d %d" % (number, serial): 4096}
+            (item,) = self.memory.allocate_pages(sizes, 4096, 0, number)
+            item.in_store = True
+            self.memory.release([item])
+
+    def count(self, numbers):
+        return sum(int(name.split()[0]) in numbers for name in self.memory._objects)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_host_memory_evicts_the_same_with_a_salt_for_each_conversation(seed):
+    plain, salted, chance = Host(), Host(), random.Random(seed)
+    for number in range(300):
+        plain.clock.now = salted.clock.now = plain.clock.now + chance.expovariate(1 / 4)
+        arguments = chance.randint(1, 30), chance.uniform(0, 15)
+        plain.save(number, b"", *arguments)
+        salted.save(number, b"%d" % number, *arguments)
+        assert plain.memory._objects.keys() == salted.memory._objects.keys()
+    salted.memory.delete(list(salted.memory._objects))
+    with salted.memory.policy() as policy:
+        for number in range(300):
+            policy.forget(number, has_ended=False)
+        assert (policy._tenants._tenants, policy._tenants._total_bytes) == ({}, 0)
+
+
+def test_host_memory_keeps_a_share_until_its_tenant_has_left():
+    host = Host()
+    host.save(0, A, 20)
+    for number in range(1, 60):
+        host.clock.now += 60
+        host.save(number, B, 8)
+    assert host.count([0]) == 20
+    host.clock.now += 120
+    for number in range(60, 63):
+        host.save(number, B, 8)
+    assert host.count([0]) == 0
+
+
+def test_prefetch_takes_no_more_than_its_tenants_share():
+    host = Host()
+    host.save(0, A, 30, due_seconds=15)
+    for number in range(1, 9):
+        host.save(number, B, 8)
+        with host.memory.policy() as policy:
+            policy.expect(Expect(number, Phase.WAITING, number - 10, tenant=B))
+        host.memory.keep(number, {b"%d %d" % (number, i): Extent(4096, 4096) for i in range(8)})
+    with host.memory.policy() as policy:
+        policy.expect(Expect(6, Phase.WAITING, -20, tenant=B))
+    num_read = 0
+    while items := host.memory.allocate_absent(2**20, 2**30):
+        for item in items:
+            item.in_store, num_read = True, num_read + 1
+        host.memory.adopt(items)
+        assert num_read < 64
+    assert (host.count([0]), host.count([1, 2, 3, 6]), num_read > 0) == (30, 32, True)

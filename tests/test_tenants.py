@@ -81,22 +81,14 @@ def test_newcomer_gets_its_share_from_a_flood_that_ranks_higher(start_tier, tier
     assert [loaded_pages(engine, tier, talk) for talk in talks] == [11, 11]
 
 
-@pytest.mark.parametrize("tier", ["memory", "host"])
-def test_salt_for_each_conversation_keeps_what_no_salts_do(start_tier, tier, tmp_path):
-    def pages_by_turn(salts):
-        engine = start_tier({"store": str(tmp_path / str(salts[0]))} if tier == "host" else {})
-        if prefetcher := engine.transfers().prefetcher:
-            prefetcher.wake = lambda: None
-        sizes = 30, 6, 14, 9, 20
+def test_salt_for_each_conversation_keeps_what_no_salts_do(tight):
+    def lost_pages(salts):
+        engine, sizes = tight(MEMORY), (30, 6, 14, 9, 20)
         talks = [Talk(engine, n, n, cache_salt=s) for n, s in zip(sizes, salts, strict=True)]
-        pages = []
-        for talk in talks * 3:
-            engine.clock.now += 1
-            pages.append(loaded_pages(engine, tier, talk))
-        return pages
+        return [talk.turn(after_seconds=1) for talk in talks * 3]
 
-    unsalted = pages_by_turn([None] * 5)
-    assert pages_by_turn("abcde") == unsalted
+    unsalted = lost_pages([None] * 5)
+    assert lost_pages("abcde") == unsalted
     assert 0 < sum(unsalted[-5:]) < 79
 
 
@@ -132,13 +124,13 @@ def test_cap_holds_in_a_store_with_room(start_tier, tier):
 
 
 def test_cap_lowers_the_share_of_host_memory(tight):
-    engine = tight({"tenant_size": "20%"})
-    talks = [Talk(engine, 10, seed, cache_salt=f"quiet-{seed}") for seed in range(4)]
+    engine = tight({"tenant_size": "25%"})
+    talks = [Talk(engine, 11, seed, cache_salt=f"quiet-{seed}") for seed in range(3)]
     for talk in talks:
         talk.turn()
     engine.clock.now += 600
     flood(engine, FLOODER, count=4)
-    assert [loaded_pages(engine, "host", talk) for talk in talks] == [10] * 4
+    assert [loaded_pages(engine, "host", talk) for talk in talks] == [11] * 3
 
 
 class TestHolds:

@@ -109,7 +109,7 @@ class HostCachePolicy:
             entry.tenant.note_conversation(len(entry.extents), entry.expect.due)
 
     def listed(self, object_id: bytes, size_bytes: int) -> None:
-        """The object is in memory, and counts for its conversation's tenant until ``unlisted``."""
+        """The object has room, and counts for its conversation's tenant until ``unlisted``."""
         if entry := self._by_object.get(object_id):
             self._tenants.add(entry.tenant, object_id, size_bytes)
 

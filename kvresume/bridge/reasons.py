@@ -36,11 +36,16 @@ class Reason(StrEnum):
 
 
 ADVICE = {
-    Reason.EVICTED_FROM_STORE: "Raise store_size or store_lifetime, unless it was deleted.",
-    Reason.EVICTED_FROM_HOST: "Raise host_memory, or set store to a folder or a URL.",
+    Reason.EVICTED_FROM_STORE: (
+        "Raise store_size or store_lifetime, or any tenant_size, unless it was deleted."
+    ),
+    Reason.EVICTED_FROM_HOST: (
+        "Raise host_memory or any tenant_size, or set store to a folder or a URL."
+    ),
     Reason.EVICTED_FROM_GPU: (
         "Only the GPU had it. If its checkpoint was outranked or store_full, raise store_size "
-        "(host_memory with no store). If backlog_full or gave_way, use a faster store."
+        "(host_memory with no store) or any tenant_size. If backlog_full or gave_way, use a "
+        "faster store."
     ),
     Reason.HISTORY_REWRITTEN: (
         "Have the client only append: no timestamps, edits or trimming in earlier messages."

@@ -134,6 +134,11 @@ class Scenario:
         self._seed = seed
         chance = random.Random(seed)
         self.setup = choose_setup(seed, chance, admission)
+        tenants = random.Random(f"tenants {seed}")
+        salts = tenants.choice([[None], [None], [None], [None, None, "a"], [None, "a", "b", "c"]])
+        self._salts = tenants.choices(salts, k=8)
+        if len(salts) > 1:
+            self.setup.settings["tenant_size"] = tenants.choice(["off", "off", "40%"])
         # Each seed has only some faults, or the common ones would hide what the others do.
         share = chance.choice([0, 0.2, 0.6])
         self.faults = {fault for fault in FAULTS if chance.random() < share}
@@ -218,6 +223,7 @@ class Scenario:
                 reply,
                 sampling=hinted(hints) | stops | ({"prompt_logprobs": 1} if skips else {}),
                 priority=chance.randrange(3),
+                cache_salt=self._salts[agent],
                 arrival_time=now + agent / 1e6,
             )
             self._live[request] = agent, chance, turns

@@ -208,6 +208,7 @@ class HostMemory:
                 if item is None:
                     break
                 self._policy.withdraw(object_id)  # so one that can't be read is tried only once
+                self._policy.listed(object_id, size_bytes)  # or a batch could exceed its share
                 self._prefetched_bytes += size_bytes
                 item.prefetched = True
                 items.append(item)
@@ -221,6 +222,8 @@ class HostMemory:
                     self._policy.withdraw(item.id)
                     self._objects[item.id] = item
                     self._policy.listed(item.id, len(item.data))
+                elif item.id not in self._objects:
+                    self._policy.unlisted(item.id)
             self.release(items)
 
     def retain(self, item: HostObject) -> None:
