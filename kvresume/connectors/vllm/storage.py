@@ -66,8 +66,9 @@ class Storage:
         digests = memo_folder(settings) if self.is_lasting else None
         weights = [rank.proof.weights for rank in engine.ranks if rank.proof]
         self.namespace = Namespace(engine.vllm_config, engine.layout, formats, digests, weights)
-        if engine.manager and engine.pool.enable_kv_cache_events:
-            self.announcer = Announcer(store.directory, engine.layout, engine.manager, store.kind)
+        layout, manager = engine.layout, engine.manager
+        if manager and engine.pool.enable_kv_cache_events and Announcer.supports(layout):
+            self.announcer = Announcer(store.directory, self.namespace, layout, manager, store.kind)
         self.service = DirectoryService(
             store.directory,
             self.namespace.prefixes_of,
