@@ -142,6 +142,14 @@ class TestHolds:
         waiting = [(one["request_id"], one["for"]) for one in engine.status["waiting"]]
         assert waiting == [(held.request_id, "warm_set")]
 
+    def test_tenant_at_its_cap_is_held_and_delays_no_other(self, tight):
+        engine = tight(MEMORY | {"host_memory": "8MiB", "tenant_size": "1MiB"})
+        crowd(engine)
+        held, other = Talk(engine, 22, 9).send(), Talk(engine, 4, 10, cache_salt=QUIET).send()
+        engine.run_until(other.is_finished, limit=12)
+        waiting = [(one["request_id"], one["for"]) for one in engine.status["waiting"]]
+        assert waiting == [(held.request_id, "warm_set")]
+
 
 def test_command_shows_each_tenants_use_and_no_salt(start, shared):
     engine = start(shared)

@@ -1,6 +1,5 @@
 """The bridge's parts put together, and the life of a request from ``arrive`` to ``close``."""
 
-import math
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
@@ -56,6 +55,7 @@ class Setup:
     has_reply_edges: bool
     """A reply can be checkpointed at a block edge that it has crossed."""
     store_blocks: Callable[[], int]
+    tenant_cap_blocks: Callable[[], float]
     store_is_lasting: bool
     """If not, the store is the workers' host memory."""
     workers_keep_copies: bool
@@ -68,7 +68,6 @@ class Setup:
     """With None, it follows the load."""
     name_seed: bytes
     tiers: Sequence[Tier]
-    tenant_cap_blocks: Callable[[], float] = lambda: math.inf
 
 
 class Bridge:

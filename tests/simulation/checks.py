@@ -9,6 +9,7 @@ from kvresume.bridge.restore import WITH_BLOCKS, Cause, State
 from kvresume.bridge.save import PINNING
 from kvresume.connectors.vllm.gate import RECOUNT_PASSES
 from tests.rig.leaks import check_side_is_empty
+from tests.rig.tenants import counted_bytes
 from tests.simulation.room import Room
 from tests.simulation.violation import Violation
 
@@ -67,6 +68,7 @@ class Checks:
             raise Violation("internal error", reason)
         self._check_references()
         self._check_windows()
+        self._check_caps()
         self._check_room_is_used(step, refused)
         busy = step.num_scheduled_tokens or self._side.bridge.restores.num_copies
         self._idle_passes = 0 if busy or self._scheduler.running else self._idle_passes + 1
@@ -198,6 +200,13 @@ class Checks:
             for request_id, table in owner.req_to_blocks.items() if group.max_blocks else ():
                 if sum(not block.is_null for block in table) > group.max_blocks:
                     raise Violation("outside its reservation", f"{request_id} in {group}")
+
+    def _check_caps(self):
+        directory = self._side.storage.service._directory
+        if (cap_bytes := directory.tenant_cap_bytes) is not None:
+            held_bytes = max(counted_bytes(directory.tree).values(), default=0)
+            if held_bytes > cap_bytes:
+                raise Violation("over its cap", f"{held_bytes} bytes of {cap_bytes}")
 
     def _find_fitting(self):
         """The waiters that were refused room, although vLLM's own sums say that they fit."""

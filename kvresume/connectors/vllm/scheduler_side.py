@@ -440,6 +440,7 @@ def _setup(settings: Settings, engine: EngineInfo, storage: Storage) -> Setup:
         min_last_chunk_tokens=min_last_chunk_tokens(engine),
         has_reply_edges=engine.has_reply_edges,
         store_blocks=lambda: directory.capacity_blocks,
+        tenant_cap_blocks=lambda: directory.tenant_cap_blocks,
         store_is_lasting=storage.is_lasting,
         workers_keep_copies=storage.keeps_copies,
         running_is_spare=directory.running_is_spare,
