@@ -30,6 +30,10 @@ def _before_start(config: Any) -> None:
         return
     if config.cache_config.kv_offloading_size is not None:
         logger.warning("checkpoints are off: %s", OFFLOADING_CLASH)
+        return
+    from kvresume.connectors.vllm.namespace import note_buckets
+
+    note_buckets(config)
 
 
 def is_connected(transfer_config: Any) -> bool:

@@ -56,6 +56,7 @@ def test_file_system_is_that_of_the_nearest_mount(tmp_path, monkeypatch, path, s
 def test_engines_of_one_host_share_it(on_host, start, store, log):
     prompt = start().stored_turn(tokens(70))
     assert restored(start(), prompt) == 73
+    assert log.lines(f"{store} is on nfs4")
     assert log.warnings() == []
     start.close_all()
     assert list((store / "hosts").iterdir()) == []

@@ -23,7 +23,7 @@ from pydantic import (
 )
 
 from kvresume.settings.address import AddressError, RedisAddress, parse_address
-from kvresume.settings.location import BRACED, read_store, unquoted, with_variables
+from kvresume.settings.location import BRACED, OTHER_VARIABLES, read_store, unquoted, with_variables
 from kvresume.settings.location import MEMORY_STORE as MEMORY_STORE
 
 DEFAULT_STORE_BYTES = 32 * 2**30
@@ -91,6 +91,17 @@ def parse_duration(text: object) -> float:
     return float(found[1]) * _UNIT_SECONDS[found[2].lower()]
 
 
+def _weights_id(value: object) -> object:
+    """A template that nobody filled in, or a rounded number, would name all versions alike."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        return str(value)
+    if not isinstance(value, str):
+        return value
+    if re.search(OTHER_VARIABLES, text := with_variables(value)):
+        raise AddressError("it has a variable that wasn't filled in")
+    return None if text.lower() in ("auto", "off", "none", "null") else text
+
+
 def _tidy(key: str, value: object) -> object:
     if not isinstance(value, str):
         return value
@@ -127,6 +138,7 @@ SizeOrAuto = Annotated[Size | Literal["auto"], BeforeValidator(_auto_in_any_case
 Seconds = Annotated[float, _NotBool, Field(gt=0, allow_inf_nan=False)]
 SecondsOrAuto = Annotated[Seconds | Literal["auto"], BeforeValidator(_auto_in_any_case)]
 Duration = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
+Name = Annotated[str, Field(min_length=1)]
 Port = Annotated[int, _NotBool, Field(ge=0, le=65535)]
 
 
@@ -157,6 +169,9 @@ class Settings(BaseModel):
     host_memory: SizeOrAuto = Field(default="auto", description=_SIZE)
     host_mode: Literal["cache", "buffer"] = Field(
         default="cache", description="'cache' or 'buffer'"
+    )
+    weights_id: Annotated[Name | None, BeforeValidator(_weights_id)] = Field(
+        default=None, description="a text in quotes that changes whenever the weights do"
     )
     lookup_timeout: Seconds = Field(default=10.0, description=_SECONDS)
     max_wait: SecondsOrAuto = Field(default="auto", description=f"'auto' or {_SECONDS}")

@@ -13,7 +13,7 @@ _QUOTES = "\"'\u2018\u2019\u201c\u201d"
 BRACED = r"\$\{([A-Za-z_]\w*)\}"
 _BRACED_OR_BARE = rf"{BRACED}|\$([A-Za-z_]\w*)"
 # Those of Windows, templates and shells. A URL's escapes, such as %C3%A9, are none.
-_OTHER_VARIABLES = r"%(?![0-9A-Fa-f]{2}%)[A-Za-z_]\w*%|\$[{(]|\{\{|`"
+OTHER_VARIABLES = r"%(?![0-9A-Fa-f]{2}%)[A-Za-z_]\w*%|\$[{(]|\{\{|`"
 _SERVER = "it looks like a server: write redis://HOST:PORT"
 _BUCKET = "a bucket goes in the setting pages, with a Redis URL as store"
 # What the start of a relative folder can be a slip for.
@@ -60,7 +60,7 @@ def read_store(given: str) -> str:
     store = unquoted(credentials + at + with_variables(rest))
     if not store or re.search(r"[\0\n\r]", store):
         raise AddressError("it has a line break or a NUL" if store else "it is empty")
-    if re.search(_OTHER_VARIABLES, re.sub(BRACED, "", rest)):
+    if re.search(OTHER_VARIABLES, re.sub(BRACED, "", rest)):
         raise AddressError("only $NAME and ${NAME} are taken from the environment")
     if re.fullmatch(r":memory:|memory(://)?", store, re.IGNORECASE):
         return MEMORY_STORE

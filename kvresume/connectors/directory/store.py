@@ -18,6 +18,7 @@ from kvresume.connectors.directory.sqlite.folder import FolderTree
 from kvresume.connectors.directory.sqlite.schema import FormatError, error_code
 from kvresume.connectors.directory.sqlite.tree import SqliteTree
 from kvresume.connectors.directory.tree import Tree
+from kvresume.connectors.disk import network_system
 from kvresume.connectors.health import cause_of
 from kvresume.connectors.log import logger
 from kvresume.settings import Settings
@@ -67,6 +68,8 @@ def open_store(
         digests = platformdirs.user_cache_path("kvresume") / "digests"
         return OpenStore("redis", directory, owner, digests)
     if folder := settings.folder:
+        if system := network_system(folder):
+            logger.info("%s is on %s, so it serves one host's engines at a time", folder, system)
         capacity_bytes = given_bytes or auto_bytes(pool_bytes)
         new_tree = partial(FolderTree, folder, owner, capacity_bytes, step_tokens, clock)
         open_tree: Callable[[], Tree] = partial(_join, new_tree, is_given=bool(given_bytes))

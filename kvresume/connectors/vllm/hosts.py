@@ -31,7 +31,8 @@ def prove_host(settings: Settings, vllm_config: Config, host_ranks: range) -> Ho
     is_alone = len(host_ranks) == parallel.world_size and not _is_on_ray(parallel)
     if is_alone or backend is None or parallel.rank != host_ranks[0]:
         return None
-    return HostProof(leave_token(backend), identify_weights(vllm_config, memo_folder(settings)))
+    weights = identify_weights(vllm_config, memo_folder(settings), settings.weights_id)
+    return HostProof(leave_token(backend), weights)
 
 
 def is_store_shared(settings: Settings, ranks: Sequence[RankReady]) -> bool:

@@ -13,6 +13,7 @@ import vllm
 
 from kvresume.bridge.keys import Prefixes, Prompt, digest
 from kvresume.bridge.layout import Layout
+from kvresume.connectors import buckets
 from kvresume.connectors.log import logger
 from kvresume.connectors.vllm.protocols import Config
 from kvresume.connectors.weights import Adapters, UnknownWeightsError, Weights
@@ -60,6 +61,7 @@ class Namespace:
         page_formats: Sequence[bytes],
         digests: Path | None,
         hosts_weights: Sequence[list[bytes] | str] = (),
+        given_id: str | None = None,
     ) -> None:
         """``hosts_weights`` has each host's ``identify_weights``, unless this is the only host.
 
@@ -68,7 +70,8 @@ class Namespace:
         self._lasting_key: bytes | None = None
         self._suspended_key: bytes | None = None
         if digests:
-            first, *others = found = hosts_weights or [identify_weights(vllm_config, digests)]
+            found = hosts_weights or [identify_weights(vllm_config, digests, given_id)]
+            first, *others = found
             if cause := next((one for one in found if isinstance(one, str)), None):
                 logger.warning("checkpoints will serve this run only: %s", cause)
             else:
@@ -116,13 +119,23 @@ class Namespace:
         return Prefixes(prompt, identity) if identity else None
 
 
-def identify_weights(vllm_config: Config, digests: Path) -> list[bytes] | str:
+def identify_weights(vllm_config: Config, digests: Path, given_id: str | None) -> list[bytes] | str:
     """The digests of the weights that this host has loaded, or why they are unknown."""
     weights, started_ns = Weights(digests), _started_ns(vllm_config)
     try:
-        return [_weights_digest(weights, *one, started_ns) for one in _models(vllm_config)]
+        return [
+            _weights_digest(weights, model, load, started_ns, given_id)
+            for model, load in _models(vllm_config)
+        ]
     except (UnknownWeightsError, OSError, ValueError) as error:
         return str(error) or repr(error)
+
+
+def note_buckets(vllm_config: Config) -> None:
+    """Call before the weights are loaded, so that a later change to their objects is noticed."""
+    for source in {_source(model) for model, _ in _models(vllm_config)}:
+        if buckets.is_in_bucket(source):
+            buckets.note_before_loading(source)
 
 
 def _started_ns(vllm_config: Config) -> int:
@@ -141,14 +154,36 @@ def _models(vllm_config: Config) -> list[tuple[Any, Any]]:
     return models
 
 
-def _weights_digest(weights: Weights, model: Any, load: Any, started_ns: int) -> bytes:
-    if load.load_format not in _FILE_LOAD_FORMATS:
-        raise UnknownWeightsError(f"load format {load.load_format!r} has no files that we can read")
-    source = model.model_weights or model.model
-    if Path(source).exists():
+def _source(model: Any) -> str:
+    return str(model.model_weights or model.model)
+
+
+def _weights_digest(
+    weights: Weights, model: Any, load: Any, started_ns: int, given_id: str | None
+) -> bytes:
+    """Local files are read whatever the operator says, so a stale id can't hide their change."""
+    source, has_files = _source(model), load.load_format in _FILE_LOAD_FORMATS
+    is_remote = "://" in source or vllm.envs.VLLM_USE_MODELSCOPE
+    if has_files and (Path(source).exists() or not is_remote):
+        content = _files_digest(weights, model, load, started_ns)
+        return digest(content, given_id) if given_id else content
+    if given_id:  # with the source, as several models may be given one id
+        return digest("given", given_id, source.rstrip("/"))
+    try:
+        if not has_files:
+            text = f"load format {load.load_format!r} has no files that we can read"
+            raise UnknownWeightsError(text)
+        if not buckets.is_in_bucket(source):
+            raise UnknownWeightsError("the weights come from no folder, bucket or Hugging Face Hub")
+        # The sharded format's pattern chooses among the objects.
+        return digest(buckets.identify(source), load.model_loader_extra_config.get("pattern"))
+    except UnknownWeightsError as error:
+        raise UnknownWeightsError(f"{error}. Set weights_id to name the weights yourself") from None
+
+
+def _files_digest(weights: Weights, model: Any, load: Any, started_ns: int) -> bytes:
+    if Path(source := _source(model)).exists():
         return weights.identify(Path(source).absolute(), started_ns)
-    if "://" in source or vllm.envs.VLLM_USE_MODELSCOPE:
-        raise UnknownWeightsError("the weights come from neither a folder nor the Hugging Face Hub")
     snapshot = huggingface_hub.snapshot_download(
         source,
         revision=model.revision,

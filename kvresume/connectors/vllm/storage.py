@@ -65,7 +65,9 @@ class Storage:
         formats = [rank.page_format for rank in engine.ranks]
         digests = memo_folder(settings) if self.is_lasting else None
         weights = [rank.proof.weights for rank in engine.ranks if rank.proof]
-        self.namespace = Namespace(engine.vllm_config, engine.layout, formats, digests, weights)
+        self.namespace = Namespace(
+            engine.vllm_config, engine.layout, formats, digests, weights, settings.weights_id
+        )
         layout, manager = engine.layout, engine.manager
         if manager and engine.pool.enable_kv_cache_events and Announcer.supports(layout):
             self.announcer = Announcer(store.directory, self.namespace, layout, manager, store.kind)
