@@ -9,9 +9,9 @@ from kvresume.connectors.vllm.compat import RELEASE
 from kvresume.connectors.vllm.neighbours import handshake_clash
 from kvresume.tools.launch import connector_config
 from tests.rig import layouts
-from tests.rig.config import BLOCK
+from tests.rig.config import BLOCK, write_model
 from tests.rig.engine import tokens
-from tests.rig.nixl import NixlEngine, Pair
+from tests.rig.nixl import NixlEngine, Pair, with_params
 from tests.test_checkpoints import manifests
 
 KEEPS_HANDSHAKES_APART = RELEASE >= (0, 35)
@@ -64,13 +64,26 @@ def test_decode_engine_restores_the_prompt_when_nixl_fails(start, index):
 
 
 @from_0_35
-@pytest.mark.parametrize("report", [None, {"erased_under": "another layout"}])
-def test_block_from_an_unknown_prefill_engine_is_not_stored_half_full(start, report):
+@pytest.mark.parametrize("doubt", ["other weights", "report dropped"])
+def test_kv_from_an_unknown_prefill_engine_is_not_stored(start, store, tmp_path, log, doubt):
     pair, prompt = Pair(start, other_index=0), tokens(4 * BLOCK + 3)
+    if doubt == "other weights":
+        old = write_model(tmp_path / "old", b"old weights")
+        pair.prefill = start(model=old, kind=NixlEngine, role="kv_producer", other_index=0)
+        pair.decode.prefiller, pair.decode.model.weights = pair.prefill, b"old weights"
     _, params = pair.hand_over(prompt)
-    second = pair.reply(prompt, params | {"kvresume": report})
-    first, _ = pair.turn([*second.all_token_ids, 1])
-    assert pair.prefill.resumed_at(first) == len(prompt)  # its own checkpoint
+    pair.reply(prompt, params | ({"kvresume": None} if doubt == "report dropped" else {}), 40)
+    assert len(manifests(store)) == sum(pair.prefill.status["saves"].values())
+    assert not any(pair.decode.status["saves"].values())
+    assert log.warnings("its prefill engine didn't report this namespace")
+
+
+def test_engine_with_no_other_connector_ignores_a_proxys_parameters(start):
+    engine = start()
+    prompt = engine.stored_turn(tokens(70), sampling=with_params({"do_remote_decode": True}))
+    assert (
+        engine.cached(engine.turn(prompt, sampling=with_params({"do_remote_prefill": True}))) == 73
+    )
 
 
 @from_0_35

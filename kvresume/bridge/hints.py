@@ -26,7 +26,7 @@ class Hints:
     """A prefill engine has computed the prompt, and another connector is to fetch its KV."""
     remote_decode: bool = False
     """This is the prefill engine. Its one token is thrown away, and a decode engine replies."""
-    erased_under: str | None = None
+    namespace: str | None = None
     """From the prefill engine's ``Report``."""
 
     @property
@@ -50,14 +50,14 @@ class Report:
     restored_tokens: int = 0
     store_tokens: int = 0
     hints: Hints = field(default_factory=Hints)
-    erased_under: str | None = None
-    """The engine's namespace id, if the prompt's last pages hold no other request's tokens."""
+    namespace: str | None = None
+    """The engine's namespace id, if the prompt's KV is of that namespace and nobody else's."""
 
     def as_params(self) -> dict[str, Any]:
         own: dict[str, Any] = {name: getattr(self, name) for name in _COUNTS}
         if self.hints.remote_decode:
             own |= {name: value for name in _IS_VALID if (value := getattr(self.hints, name))}
-            own |= {"save": self.hints.save, "erased_under": self.erased_under}
+            own |= {"save": self.hints.save, "namespace": self.namespace}
         return {"kvresume": own}
 
 
@@ -76,5 +76,5 @@ def parse_hints(params: object) -> tuple[Hints, int]:
         for name, check in _IS_VALID.items()
         if name in given and check(given[name])
     }
-    ignored = given.keys() - {*valid, *_COUNTS, "erased_under"}
-    return replace(hints, **valid, erased_under=given.get("erased_under")), len(ignored)
+    ignored = given.keys() - {*valid, *_COUNTS, "namespace"}
+    return replace(hints, **valid, namespace=given.get("namespace")), len(ignored)

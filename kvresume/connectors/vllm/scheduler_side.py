@@ -42,6 +42,7 @@ from kvresume.connectors.vllm.pins import Pins
 from kvresume.connectors.vllm.progress import Progress, min_last_chunk_tokens
 from kvresume.connectors.vllm.prompts import is_cacheable, prompt_of
 from kvresume.connectors.vllm.protocols import Blocks, Step, WorkerOutput
+from kvresume.connectors.vllm.remote_prefills import RemotePrefills
 from kvresume.connectors.vllm.reporting import Reporting
 from kvresume.connectors.vllm.request_ids import client_id_of
 from kvresume.connectors.vllm.resets import Resets
@@ -72,8 +73,6 @@ class SchedulerSide:
         self._log = Throttle()
         self._is_stalling = False
         self._arrivals: list[protocols.Request] = []
-        self._remote_prefills: dict[str, Tables] = {}
-        """By request that loads from a prefill engine: its blocks, if that one's were erased."""
         if storage.is_lasting:
             outbox.workers.append(UseStore(storage.store.owner))
 
@@ -82,6 +81,7 @@ class SchedulerSide:
         self.bridge = Bridge(_setup(settings, engine, storage), api, outbox, counters, history)
         self.pins = Pins(engine.pool)
         self._new_blocks = NewBlocks(engine.layout, compat.draft_tokens(self._config))
+        self._remote_prefills = RemotePrefills(storage.namespace, self._new_blocks, outbox)
         self.progress = Progress(
             engine, self.bridge, storage, self._new_blocks, patches, clock, self._flush
         )
@@ -118,7 +118,7 @@ class SchedulerSide:
 
     def arrived(self, handle: protocols.Request) -> None:
         """A connector that hears of the request after us may yet shorten a prefill's prompt."""
-        if hints_of(handle)[0].remote_decode:
+        if self._engine.has_neighbours and hints_of(handle)[0].remote_decode:
             self._arrivals.append(handle)
         else:
             self._enqueue(handle)
@@ -135,6 +135,8 @@ class SchedulerSide:
             hints, num_ignored = hints_of(handle)
             self._reporting.counters.ignored_hints += num_ignored
             hints = replace(hints, save=hints.save and cacheable)
+            if not self._engine.has_neighbours:
+                hints = replace(hints, remote_prefill=False, remote_decode=False)
             priority = handle.priority * (self._config.scheduler_config.policy == "priority")
             stops = handle.sampling_params.all_stop_token_ids if handle.sampling_params else set()
             request = bridge.arrive(
@@ -187,7 +189,7 @@ class SchedulerSide:
         elif restore := queued.get(request_id):
             self.resets.admitted(handle)
             has_output = handle.num_output_tokens > 0
-            if not (restore.restored_tokens or restore.request.was_admitted):
+            if self._engine.has_neighbours and not restore.restored_tokens:
                 self._note_other_load(restore, tables)
             self.bridge.admit(restore, handle.shared_prefix_boundary, now, has_output=has_output)
             self._reporting.is_awaited = True
@@ -196,15 +198,13 @@ class SchedulerSide:
                 self.ledger.running(handle)
 
     def _note_other_load(self, restore: Restore, tables: Tables) -> None:
-        request, hints = restore.request, restore.request.conversation.hints
-        stats = request.handle.prefill_stats
-        if stats and stats.num_external_cached_tokens:
+        request, stats = restore.request, restore.request.handle.prefill_stats
+        if stats and stats.num_external_cached_tokens and not request.was_admitted:
             # vLLM computes the last token even if it is loaded.
             most_tokens = len(restore.prompt.tokens) - 1 - restore.local_tokens
             restore.other_tokens = min(stats.num_external_cached_tokens, most_tokens)
-            if hints.remote_prefill:
-                is_erased = hints.erased_under == self.storage.namespace.id
-                self._remote_prefills[request.id] = tables if is_erased else ()
+            if request.conversation.hints.remote_prefill:
+                self._remote_prefills.began(request, tables)
 
     def finished(self, handle: protocols.Request, tables: Tables) -> Report:
         self._take_arrivals()
@@ -224,17 +224,20 @@ class SchedulerSide:
         )
         if cut := self.bridge.close(request, ending, _end_of(handle), now):
             self.progress.save(request, cut, tables, ending.computed_tokens)
-        is_erased = hints.remote_decode and not self._new_blocks.has_foreign_tail(
-            tables, ending.kv_tokens
-        )
+        report = Report(request.restored_tokens, request.store_tokens, hints)
+        if hints.remote_decode and self._may_be_stored_elsewhere(request, tables, ending):
+            report = replace(report, namespace=self.storage.namespace.id)
         self._new_blocks.finished(handle, tables)
         self._flush()
-        erased_under = self.storage.namespace.id if is_erased else None
-        return Report(request.restored_tokens, request.store_tokens, hints, erased_under)
+        return report
+
+    def _may_be_stored_elsewhere(self, request: Request, tables: Tables, ending: Ending) -> bool:
+        is_current = request.run is not None and request.run.namespace == self.storage.namespace.key
+        return is_current and not self._new_blocks.has_foreign_tail(tables, ending.kv_tokens)
 
     def _stop_running(self, request: Request, now: float) -> None:
         self.progress.stopped(request, now)
-        self._remote_prefills.pop(request.id, None)
+        self._remote_prefills.loading.pop(request.id, None)
         if self.ledger:
             self.ledger.release_external_boundary_admission(request.id)
 
@@ -271,8 +274,8 @@ class SchedulerSide:
         step: StepReports | None = output.kv_connector_worker_meta
         if output.finished_recving:
             self.resets.restore_blocks.copies_ended(output.finished_recving)
-        if self._remote_prefills:
-            self._follow_remote_prefills(output)
+        if self._remote_prefills.loading:
+            self._remote_prefills.workers_reported(output)
         if output.invalid_block_ids:  # other requests may have hit them in vLLM's cache
             self.bridge.saves.abandon_all(SaveOutcome.OTHER_LOAD_FAILED, self._clock())
         if step:
@@ -282,14 +285,6 @@ class SchedulerSide:
                 if isinstance(report, Loaded) and report.request_id in self.bridge.requests:
                     compat.allow_another_load(self.bridge.requests[report.request_id].handle)
         self._flush()
-
-    def _follow_remote_prefills(self, output: WorkerOutput) -> None:
-        if output.invalid_block_ids or output.failed_recving:  # such a block keeps its old bytes
-            self._remote_prefills = dict.fromkeys(self._remote_prefills, ())
-        for request_id in self._remote_prefills.keys() & (output.finished_recving or ()):
-            self._new_blocks.came_erased(self._remote_prefills.pop(request_id))
-            # If that load has failed, the store may have the prompt.
-            compat.allow_another_load(self.bridge.requests[request_id].handle)
 
     def will_free_blocks(self) -> bool:
         """vLLM asks this when a running request needs a block and there is none."""

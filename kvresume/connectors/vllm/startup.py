@@ -35,6 +35,8 @@ class EngineInfo:
     can_reserve: bool
     can_capture_before_reuse: bool
     """A worker gets a step's jobs before anything writes to a block that the step has reused."""
+    has_neighbours: bool
+    """Other connectors run beside ours."""
 
     @property
     def paced_tokens(self) -> int:
@@ -106,7 +108,16 @@ def engine_of(
         text = "going on without reservations: this vLLM is missing APIs: %s"
         logger.warning(text, ", ".join(missing))
     _log_copies(ranks)
-    return EngineInfo(vllm_config, layout, ranks, pool, manager, not missing, captures_first)
+    return EngineInfo(
+        vllm_config,
+        layout,
+        ranks,
+        pool,
+        manager,
+        not missing,
+        captures_first,
+        not is_only_connector,
+    )
 
 
 def _ready_ranks(
