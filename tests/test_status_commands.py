@@ -12,6 +12,7 @@ from kvresume.cli.engines import status_urls
 from tests.rig.engine import tokens
 from tests.rig.timed import ROOMY, measure_rate, timed_turn
 
+pytestmark = pytest.mark.any_release
 PORT = {"status_port": 0}
 
 
