@@ -239,11 +239,11 @@ class Bridge:
             request.restored_tokens = restore.restored_tokens
             request.store_tokens = restore.store_tokens
         self._outbox.explain(self._explainer.admitted, request.record, restore, now)
+        self._outbox.explain(self._estimator.update, now)
 
     def first_token(self, request: Request, now: float) -> None:
         """Time the prefill from its admission, under whatever else the engine was running."""
         self._outbox.explain(request.record.gave_token, now)
-        self._outbox.explain(self._estimator.update, now)
         if (run := request.run) and run.prefill_tokens >= MIN_PREFILL_TOKENS:
             self.restores.prefill_cost.measured(run.prefill_tokens, now - run.admitted_at)
 
