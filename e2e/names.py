@@ -1,4 +1,4 @@
-"""Checks that a real server names conversations as clients do, on each of its routes."""
+"""Checks that a real server knows conversations and requests by their clients' names."""
 
 import json
 import urllib.request
@@ -41,7 +41,21 @@ def assert_names_conversations(server, model, route, *, stream):
     for headers, fields, expected in [
         ({"X-Claude-Code-Session-Id": one}, user, one),
         ({"session-id": one, "thread-id": other}, {"prompt_cache_key": key}, f"{one}/{other}"),
+        ({"X-Session-ID": "修复 résumé".encode()}, {}, "修复 résumé"),
         ({}, user, other),
         ({}, {"prompt_cache_key": key}, key),
     ]:
         assert name_given(server, model, route, headers, stream=stream, **fields) == expected
+
+
+def assert_finds_requests(server, model, route):
+    """By the response's id, and by the client's own."""
+    own_id = str(uuid.uuid4())
+    headers = {"Content-Type": "application/json", "X-Request-Id": own_id}
+    body = json.dumps(ROUTES[route] | {"model": model}).encode()
+    request = urllib.request.Request(server.url + route, body, headers)
+    answer = json.loads(launch.fetch(request, timeout_seconds=300))
+    server.status()
+    url = server.status_url.removesuffix("status") + "explain?id="
+    (one,), (other,) = (json.loads(launch.fetch(url + name)) for name in (own_id, answer["id"]))
+    assert (one["request_id"], one["state"]) == (other["request_id"], "finished")

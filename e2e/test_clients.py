@@ -9,7 +9,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from e2e.names import ROUTES, assert_names_conversations, name_given
+from e2e.names import ROUTES, assert_finds_requests, assert_names_conversations, name_given
 from e2e.serving import Server
 from kvresume.tools import launch
 from kvresume.tools.demo import MODEL, REVISION
@@ -158,6 +158,11 @@ def test_tool_calling_loop_resumes_from_restored_pages(server):
 @pytest.mark.parametrize("route", ROUTES)
 def test_conversation_has_the_name_that_its_client_sends(server, route, stream):
     assert_names_conversations(server, MODEL, route, stream=stream)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_explain_finds_a_request_by_either_id(server, route):
+    assert_finds_requests(server, MODEL, route)
 
 
 def test_session_id_from_a_users_middleware_wins(server):

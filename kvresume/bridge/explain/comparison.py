@@ -70,7 +70,10 @@ WORDS = {
         "{at}. kvresume can't tell a sub-agent from a compaction or an edited first message, so "
         "the rest counts as new."
     ),
-    Relation.SHARES_START: "The prompt shares only its first {at} tokens with that request.",
+    Relation.SHARES_START: (
+        "The prompt shares only its first {at} tokens with that request. kvresume can't tell a new "
+        "conversation from one whose first message was changed."
+    ),
     Relation.UNKNOWN: (
         "No request that this engine remembers is like this one. kvresume can't tell a first turn "
         "from one whose history ran on another engine or before a restart."
@@ -107,7 +110,7 @@ class Comparison:
 
     def report(self) -> dict[str, str | None]:
         return {
-            "request_id": self.earlier and self.earlier.request_id,
+            "request_id": self.earlier.request_id if self.earlier else None,
             "relation": self.relation,
             "text": WORDS[self.relation].format(at=self.common_tokens, late=self.late_tokens),
         }
@@ -155,8 +158,6 @@ class _Pair:
         self._is_same_session = new.is_in_session_of(old)
         self._is_same_salt = old.scope.salt == new.scope.salt
         self._opening = self._shared_opening(old, new)
-        # The opening's first token closes the last message, so a change there is to that message.
-        self._slack = max(self._opening - 1, 0)
         start = new.prompt_tokens - self._opening
         self._header = part(self._new, start, start + _HEADER_TOKENS)
         """The part of the opening that the template keeps before an earlier reply."""
@@ -166,7 +167,7 @@ class _Pair:
     def relation(self) -> Relation | None:
         """None if nothing shows that the two are of one conversation."""
         common, replies = self._common, self._replies
-        shares_turn = bool(replies) and common >= replies[0].start - self._slack
+        shares_turn = bool(replies) and self._reaches(replies[0])
         is_trusted = self._is_same_session or (shares_turn and self._is_same_salt)
         later = (one for one in replies if one.end > common and self._repeats)
         has_later_reply = any(self._is_in_place(one, is_trusted=is_trusted) for one in later)
@@ -187,7 +188,7 @@ class _Pair:
     def unquoted_repeats(self) -> tuple[Repeat, ...]:
         """A tool's result may quote a fork's reply, which isn't that fork's history."""
         last = self._replies[-1]
-        if last.start <= self._common + self._slack or self._is_in_place(last, is_trusted=True):
+        if self._reaches(last) or self._is_in_place(last, is_trusted=True):
             return tuple(self._repeats)
         return tuple(one for one in self._repeats if one.old_start < last.start - self._opening)
 
@@ -199,7 +200,7 @@ class _Pair:
                 continue
             kept = _kept(places, reply)
             is_retried = reply.start >= length(self._new)
-            if reply.start - self._slack <= self._common and not is_retried:
+            if self._reaches(reply) and not is_retried:
                 start = min(reply.start, self._common)
                 yield Reply(start, max(int(kept.max(initial=_ABSENT)) + 1, start))
             elif len(kept):
@@ -229,13 +230,20 @@ class _Pair:
             places[one.old_start : one.old_end] = np.arange(one.start, one.end)
         return places
 
+    def _reaches(self, reply: Reply) -> bool:
+        """Whether the texts agree until the message before the reply is closed."""
+        if not self._common < reply.start <= self._common + self._opening:
+            return reply.start <= self._common
+        # Before an earlier reply, the template may have kept only a part of the opening.
+        before = part(self._old, reply.start - self._opening, reply.start)
+        closed_at = reply.start - length(before[max(before.find(self._header), 0) :])
+        return closed_at < self._common
+
     def _starts_in_reply(self) -> bool:
         """Whether the first difference is to one reply, and not to a run of whole messages."""
         common, first = self._common, self._repeats[0] if self._repeats else None
-        replies = self._replies
-        ends = [
-            end for start, end in replies if start - self._slack <= common < max(end, start + 1)
-        ]
+        reached = filter(self._reaches, self._replies)
+        ends = [end for start, end in reached if common < max(end, start + 1)]
         if ends:
             return not first or first.old_start <= max(ends) + self._opening
         # The reply may be one that this engine didn't generate.
@@ -264,4 +272,4 @@ class _Pair:
 def _kept(places: NDArray[np.intp], reply: Reply) -> NDArray[np.intp]:
     """The positions in the prompt of those of the reply's tokens that it has."""
     kept = places[reply.start : reply.end]
-    return kept[kept != _ABSENT]
+    return kept.compress(kept != _ABSENT)

@@ -36,7 +36,7 @@ class Explainer:
         self._counters = counters
         self._evicted = evicted
         self._transcripts = Transcripts(layout)
-        self._admissions = 0
+        self._admissions = self._returns = 0
         self._rooms = [MoreRoom(tier, layout) for tier in tiers]
         self.latest_arrival = 0
         """The number of the last request to arrive. The scheduler's thread counts it up."""
@@ -96,6 +96,7 @@ class Explainer:
         record.note(now, "admitted", f"{computed_tokens} tokens to compute{others}")
         self._history.unmetered.append(record.phase_seconds())
         self._admissions += 1
+        self._returns += overlap.comparison.relation.is_own
         self._count_misses(record, restore, overlap, now)
         if record.transcript:
             record.transcript.admission = self._admissions
@@ -117,8 +118,9 @@ class Explainer:
 
     def _count_misses(self, record: Record, restore: Restore, overlap: Overlap, now: float) -> None:
         """Tell each tier's estimate what it lacked."""
-        cached_tokens, stored, unstored = restore.cached_tokens, overlap.stored, overlap.unstored
-        lacking = unstored if unstored and unstored.why_not in _NO_ROOM else stored
+        cached_tokens, stored = restore.cached_tokens, overlap.stored
+        refused = (one for one in reversed(overlap.unstored) if one.why_not in _NO_ROOM)
+        lacking, return_share = next(refused, stored), self._returns / self._admissions
         for room in self._rooms:
             if room.tier.kind == "recompute":  # but not what the restore itself gave up
                 start, end, lost = (
@@ -132,4 +134,6 @@ class Explainer:
             if lost and start < (end := min(end, lost.num_tokens)):
                 earlier = lost.last_user
                 first = earlier.admission if room.tier.keeps_running else earlier.last_admission
-                room.missed(start, end, range(first, self._admissions), now - earlier.ended_at)
+                room.missed(
+                    start, end, range(first, self._admissions), now - earlier.ended_at, return_share
+                )

@@ -11,10 +11,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvresume.bridge.layout import Layout
 
 FACTORS = 1.5, 2, 4
+_MIN_USEFUL_SHARE = 0.5
+"""Where few requests return, first turns rank last and take little room."""
 MAX_ADMISSIONS = 16384
 """A miss of something that was last used before this many admissions isn't counted."""
 
@@ -41,12 +44,18 @@ class MoreRoom:
     def __init__(self, tier: Tier, layout: Layout) -> None:
         self.tier, self._layout = tier, layout
         self._saved_tokens = [0] * len(FACTORS)
-        self._taken_blocks = np.zeros((len(FACTORS), 2 * MAX_ADMISSIONS), np.int64)
+        shape = len(FACTORS), 2 * MAX_ADMISSIONS
+        self._taken_blocks: NDArray[np.int64] = np.zeros(shape, np.int64)
         self._first = 0
         """The number of the timelines' first admission."""
 
-    def missed(self, start: int, end: int, admissions: range, away_seconds: float) -> None:
-        """The tier lacked those tokens, which it would have had to keep through ``admissions``."""
+    def missed(
+        self, start: int, end: int, admissions: range, away_seconds: float, return_share: float
+    ) -> None:
+        """The tier lacked those tokens, which it would have had to keep through ``admissions``.
+
+        ``return_share`` is the share of all requests that continue a conversation.
+        """
         tier, layout = self.tier, self._layout
         blocks, capacity_blocks = layout.resume_blocks(end, start), tier.capacity_blocks()
         # Room doesn't help if the tokens expired, or if they were deleted from a half empty tier.
@@ -54,12 +63,14 @@ class MoreRoom:
         was_tight = 2 * blocks >= (1 - 2 * tier.used_share()) * capacity_blocks
         if has_expired or not (was_tight and blocks) or len(admissions) > MAX_ADMISSIONS:
             return
+        # Eviction can't foresee which turns are last ones, so those get their share of the room.
+        useful_blocks = capacity_blocks * max(return_share, _MIN_USEFUL_SHARE)
         self._make_room_for(admissions.stop)
         timelines = self._taken_blocks[
             :, admissions.start - self._first : admissions.stop - self._first
         ]
         for index, (factor, taken) in enumerate(zip(FACTORS, timelines, strict=True)):
-            free_blocks = int((factor - 1) * capacity_blocks) - int(taken.max(initial=0))
+            free_blocks = int((factor - 1) * useful_blocks) - int(taken.max(initial=0))
             kept_blocks = max(min(blocks, free_blocks), 0)
             if layout.resumes_anywhere or kept_blocks == blocks:  # else a part is of no use
                 taken += kept_blocks

@@ -77,13 +77,15 @@ class PrefixTree(Generic[T]):
             one.owner = owner
         return node
 
-    def mark_checkpoint(self, last: Node[T], num_tokens: int, fate: Fate) -> None:
-        """On the way to ``last``."""
+    def mark_checkpoint(self, last: Node[T], num_tokens: int, fate: Fate, start: int = 0) -> None:
+        """On the way to ``last``. The fate is also that of its pages after ``start``."""
         node = self._ending_at(last, min(num_tokens, last.end))
         if node.checkpoint != STORED:
             node.checkpoint = fate
+        if start:
+            self._ending_at(node, start)
         for one in node.upwards():
-            if one.pages == STORED:
+            if one.pages == STORED or one.end <= start:
                 break
             one.pages = fate
 

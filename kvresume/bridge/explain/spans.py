@@ -32,7 +32,7 @@ def recomputed_spans(
         start, end = max(start, position), min(end, max_tokens)
         if start >= end:
             return
-        span = Span(reason, start, end, detail, earlier and earlier.request_id)
+        span = Span(reason, start, end, detail, earlier.request_id if earlier else None)
         if spans and spans[-1].is_continued_by(span):
             span = Span(reason, spans.pop().start, end, detail, span.compared_with)
         spans.append(span)
@@ -70,7 +70,7 @@ def _prefix_limits(
     if (latest := overlap.computed_by) and (own or overlap.same_tokens > TRIVIAL_TOKENS):
         if stored := overlap.stored:
             yield evicted, stored.num_tokens, "", source(stored.num_tokens, stored.last_user)
-        if unstored := overlap.unstored:
+        for unstored in overlap.unstored:
             end, earlier = unstored.num_tokens, source(unstored.num_tokens, unstored.last_user)
             yield Reason.EVICTED_FROM_GPU, end, f"not stored: {unstored.why_not}", earlier
         if overlap.was_saving:

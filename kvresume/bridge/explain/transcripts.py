@@ -87,8 +87,8 @@ class Overlap:
     was_saving: bool = False
     stored: Resumable | None = None
     """What the store would serve, had it lost nothing."""
-    unstored: Resumable | None = None
-    """What it would serve beyond that, had it taken every checkpoint."""
+    unstored: tuple[Resumable, ...] = ()
+    """What it would serve beyond that, had it taken every checkpoint: the most for each cause."""
 
 
 class Transcripts:
@@ -120,7 +120,7 @@ class Transcripts:
             request_id, scope, prompt.conversation, turn, size, opening_tokens, saved, text
         )
         node, same_tokens = self._tree.follow(scope, text)
-        candidates = [named, node and node.owner]
+        candidates = [named, node.owner if node else None]
         if search:
             candidates += self._found_in(part(text, same_tokens - GRAM_TOKENS + 1))
         comparisons = (compare(old, new, search=search) for old in dict.fromkeys(candidates) if old)
@@ -130,12 +130,14 @@ class Transcripts:
         new.replies = comparison.replies
         if node is None:
             return new, Overlap(comparison)
-        stored = unstored = None
+        stored = None
+        by_cause: dict[str, Resumable] = {}
         for one in self._resumables(node, same_tokens, size):
             if one.why_not is None:
                 stored = one
                 break
-            unstored = unstored or one
+            by_cause.setdefault(one.why_not, one)
+        unstored = tuple(reversed(by_cause.values()))
         is_saving = node.owner.saved.num_pending > 0
         return new, Overlap(comparison, same_tokens, node.owner, is_saving, stored, unstored)
 
@@ -154,7 +156,8 @@ class Transcripts:
             ends = size, new.prompt_tokens
             new.saved.checkpoints += ((end, "the request said not to") for end in ends)
         elif new.saved.lacks_reply and size > new.prompt_tokens:
-            new.saved.checkpoints.append((size, "earlier replies weren't sent back"))
+            fate = Fate("earlier replies weren't sent back")
+            self._tree.mark_checkpoint(new.last, size, fate, start=new.prompt_tokens)
         if new.session:
             self._by_session[new.session] = new
         self._mark(new, text)

@@ -103,16 +103,13 @@ class Storage:
             "host_memory",
             "store_read",
             size_bytes=lambda: self._host_bytes,
-            capacity_blocks=lambda: self._host_room_bytes // block_bytes,
-            used_share=lambda: self._host_used_bytes / self._host_bytes,
+            # Prefetching may take half of it, and what that reads counts as from the store.
+            capacity_blocks=lambda: self._host_room_bytes // block_bytes // 2,
+            used_share=lambda: 1,  # only eviction takes from it what the store still has
             keeps_running=False,
             lifetime_seconds=None,
         )
         return [store, host]
-
-    @property
-    def _host_used_bytes(self) -> int:
-        return sum(rank.host_used_bytes for rank in self.ranks.values())
 
     def status(self) -> dict[str, Any]:
         """Safe to call from another thread."""
@@ -138,7 +135,7 @@ class Storage:
             },
             "host_memory": {
                 "mode": self._settings.host_mode,
-                "used_bytes": self._host_used_bytes,
+                "used_bytes": sum(rank.host_used_bytes for rank in ranks),
                 "capacity_bytes": self._host_bytes,
                 "auto": self._settings.given_host_bytes is None,
                 "limited_by": self._limited_by,
