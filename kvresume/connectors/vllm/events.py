@@ -1,4 +1,7 @@
-"""vLLM's KV events for the blocks that the store has, which cache-aware routers follow."""
+"""vLLM's KV events for the blocks that the store has, which cache-aware routers follow.
+
+docs/routers.md says what each router does with them.
+"""
 
 import copy
 import itertools
@@ -24,7 +27,7 @@ AUDITS_PER_CALL = 512
 _TIERS = {
     "memory": {"medium": "CPU", "locality": "LOCAL"},
     "folder": {"medium": "STORAGE", "locality": "LOCAL"},
-    # Dynamo drops a REMOTE event, and vllm-router forgets all that it knew of its engine.
+    # Dynamo drops a REMOTE event, and vllm-router can forget all that it knew of its engine.
     "redis": {"medium": "STORAGE", "locality": None},
 }
 _PER_BLOCK_FIELDS = "block_hashes", "extra_keys", "lookahead_token_ids"
