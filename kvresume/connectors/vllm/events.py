@@ -24,7 +24,7 @@ from kvresume.connectors.vllm.protocols import Manager, Request
 MAX_BLOCKS = 2**19
 """The most that routers know of. Past it, the blocks used longest ago are announced as removed."""
 AUDITS_PER_CALL = 512
-_TIERS = {
+_TIERS: dict[str, dict[str, str | None]] = {
     "memory": {"medium": "CPU", "locality": "LOCAL"},
     "folder": {"medium": "STORAGE", "locality": "LOCAL"},
     # Dynamo drops a REMOTE event, and vllm-router can forget all that it knew of its engine.
