@@ -75,9 +75,9 @@ class Eviction:
                 lambda: tenant_bytes(db, own) - limit_bytes,
                 partial(self._victim, moment, min_score, own),
             )
-        if excess_bytes() <= 0:
+        if (first_excess_bytes := excess_bytes()) <= 0:
             return Room(denied_bytes, object_ids)
-        if shares := tenants_over_share(db, self.used_bytes() - capacity_bytes, cap_bytes):
+        if shares := tenants_over_share(db, first_excess_bytes + denied_bytes, cap_bytes):
             evict(excess_bytes, partial(self._abandoned, moment.wall))
         for tenant, share_bytes in shares.items():
             # A save that nobody is expected to need takes nothing that somebody is.
