@@ -11,6 +11,7 @@ from tests.rig.talk import ROOM_PAGES, Talk
 from tests.rig.upkeep import run_store
 from tests.test_holds import crowd
 
+pytestmark = pytest.mark.any_release
 MEMORY = {"store": "memory"}
 FOLDER = {"store_size": "1200KiB", "host_mode": "buffer"}
 QUIET, FLOODER = "quiet-3f9a", "flooder-77c1"
