@@ -19,7 +19,7 @@ from vllm.v1.outputs import KVConnectorOutput
 
 import kvresume.connectors.vllm
 from kvresume.connectors.vllm import KVResumeConnector, patches, protocols, support
-from kvresume.connectors.vllm.compat import RELEASE
+from kvresume.connectors.vllm.compat import HAS_V1_RUNNER, RELEASE
 from tests.rig import layouts
 from tests.rig.config import BLOCK
 from tests.rig.engine import tokens
@@ -172,6 +172,14 @@ def test_replaced_method_with_other_parameters_is_not_replaced(start, log, monke
     assert "KVCacheManager.allocate_slots(" in warning
 
 
+def test_recurrent_model_with_drafts_and_graphs_is_checkpointed_on_either_runner(start):
+    def with_graphs(config):
+        config.model_config.enforce_eager = False
+
+    engine = start(layers=layouts.recurrent, drafts=2, blocks=48, edit=with_graphs)
+    assert engine.restored[engine.turn(engine.stored_turn(tokens(70))).request_id] == 70
+
+
 def test_protocols_name_only_what_vllm_has(start):
     engine = start()
     request = engine.add(tokens(20))
@@ -198,6 +206,8 @@ def test_protocols_name_only_what_vllm_has(start):
     }
     if RELEASE >= (0, 34):  # it is read only before then
         lacking.discard("skip_reading_prefix_cache")
+    if not HAS_V1_RUNNER:
+        lacking.discard("use_v2_model_runner")
     later = {"skip_reading_external_kv": (0, 34), "has_failed_kv_load": (0, 36)}
     assert lacking == {name for name, first in later.items() if first > RELEASE}
 

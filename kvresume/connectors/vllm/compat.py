@@ -16,6 +16,7 @@ hide that, and could give wrong KV.
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import vllm
 
@@ -51,6 +52,8 @@ def release_of(version: str) -> tuple[int, int]:
 RELEASE = release_of(str(getattr(vllm, "__version__", "")))
 HAS_LAYER_CONFIGS = RELEASE >= (0, 35)
 """A layer has a manager beside the spec of its page, where it had one spec class for both."""
+HAS_V1_RUNNER = (Path(vllm.__file__).parent / "v1/worker/gpu_model_runner.py").exists()
+"""It is gone by 0.36, and so is the field that chooses a runner."""
 
 
 def draft_tokens(vllm_config: Config) -> int:
@@ -66,7 +69,7 @@ def lookahead_tokens(vllm_config: Config) -> int:
 def mistakes_chunks_for_drafts(vllm_config: Config) -> bool:
     """The V1 runner replays its graph for drafts on a prompt's chunk that has the same length."""
     has_graphs = vllm_config.num_speculative_tokens and not vllm_config.model_config.enforce_eager
-    return bool(has_graphs and not vllm_config.use_v2_model_runner)
+    return bool(has_graphs and HAS_V1_RUNNER and not vllm_config.use_v2_model_runner)
 
 
 def keeps_reply_edge(vllm_config: Config) -> bool:

@@ -139,7 +139,7 @@ class Config(Protocol):
     num_speculative_tokens: int
     num_lookahead_tokens: int
     num_prefill_lookahead_tokens: int
-    use_v2_model_runner: bool
+    use_v2_model_runner: bool  # while there is a V1 runner
 
 
 class CacheConfig(Protocol):
