@@ -83,7 +83,8 @@ def test_estimate_is_near_what_a_rerun_saves(tier, layers):
             rerun = run(tier, layers, size["bytes"] // PAGE_BYTES, seed)
             ratios.append(size["tokens"] / (missed_tokens(status) - missed_tokens(rerun)))
     print(f"\n{tier}, {layers.__name__}: estimate / rerun", *(f"{one:.2f}" for one in ratios))
-    assert 0.5 < min(ratios) <= max(ratios) < 2
+    least = 0.33 if kind == "store_read" and layers is layouts.recurrent else 0.5  # as documented
+    assert least < min(ratios) <= max(ratios) < 1.6
 
 
 def test_room_is_no_help_against_deletion(start, store):

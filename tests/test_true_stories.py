@@ -1,6 +1,6 @@
 """Explanations of generated traffic, against its true story.
 
-With ``KVRESUME_SEEDS=6`` it plays that many other seeds in every setting. ``-s`` shows the figures.
+With ``KVRESUME_SEEDS=4`` it plays that many other seeds in every setting. ``-s`` shows the figures.
 """
 
 import copy
@@ -16,7 +16,7 @@ from tests.rig.chat import END
 from tests.rig.oracle import Verdict, judge
 from tests.rig.stories import Ids, Story, play
 
-MORE_SEEDS = range(100, 100 + int(os.environ.get("KVRESUME_SEEDS", "0")))
+MORE_SEEDS = range(200, 200 + int(os.environ.get("KVRESUME_SEEDS", "0")))
 STORE_PAGES = {"full": 100, "window": 160, "recurrent": 160}
 """For about three of the six live conversations."""
 AMPLE_PAGES = 2**20

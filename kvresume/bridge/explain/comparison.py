@@ -6,6 +6,7 @@ have *rewritten* an earlier request only if it has one of that request's replies
 place, after their first difference.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from enum import StrEnum, auto
@@ -135,7 +136,7 @@ def compare(old: "Transcript", new: "Transcript", *, search: bool) -> Comparison
         return Comparison(Relation.NOT_COMPARED)
     pair = _Pair(old, old_text, new, common)
     if new.may_continue(old) and (relation := pair.relation()):
-        later = pair.unquoted_repeats() if relation.is_rewrite else ()
+        later = pair.repeated_history() if relation.is_rewrite else ()
         replies = tuple(pair.moved_replies(later))[-_MAX_REPLIES:]
         return Comparison(relation, old, common, later, replies=replies)
     if old.scope != new.scope:  # so that no tenant's record tells what another has sent
@@ -185,12 +186,24 @@ class _Pair:
             return Relation.REWRITES_REPLY
         return Relation.REWRITES_HISTORY if has_later_reply else Relation.BRANCHES
 
-    def unquoted_repeats(self) -> tuple[Repeat, ...]:
-        """A tool's result may quote a fork's reply, which isn't that fork's history."""
-        last = self._replies[-1]
-        if self._reaches(last) or self._is_in_place(last, is_trusted=True):
-            return tuple(self._repeats)
-        return tuple(one for one in self._repeats if one.old_start < last.start - self._opening)
+    def repeated_history(self) -> tuple[Repeat, ...]:
+        """After the last reply that the two share, the first change ends their common history.
+
+        A fork and its parent may go on to read the same document, or one may quote the other.
+        """
+        shared = (
+            one.end
+            for one in reversed(self._replies)
+            if self._reaches(one) or self._is_in_place(one, is_trusted=True)
+        )
+        shared_end = next(shared, 0)
+        history = self._repeats[:1]
+        for last, one in itertools.pairwise(self._repeats):
+            gap_tokens = max(one.start - last.end, abs(one.old_start - last.old_end))
+            if one.old_start >= shared_end and gap_tokens > GRAM_TOKENS:
+                break
+            history.append(one)
+        return tuple(history)
 
     def moved_replies(self, later: Sequence[Repeat]) -> Iterator[Reply]:
         places = self._places_of(later)

@@ -23,7 +23,7 @@ MAX_TOKENS = 2**24
 """In all transcripts together, at four bytes each. What they share counts once."""
 MAX_NODES = 2**17
 _MARK_BITS = 19
-_MAX_FOUND = 3
+_MAX_FOUND = 2
 
 
 class Scope(NamedTuple):
@@ -208,13 +208,13 @@ class Transcripts:
         self._marks[slots], self._marked[slots] = marks, new.number
 
     def _found_in(self, text: bytes) -> Iterator[Transcript]:
-        """The requests with the most marks in the text, and the latest with any."""
+        """The requests whose marks come last in the text, that have the most, and the latest."""
         marks = grams(text)
         slots = marks >> np.uint64(64 - _MARK_BITS)
-        hits = self._marked[np.unique(slots[self._marks[slots] == marks])]
-        numbers, counts = np.unique(hits, return_counts=True)
-        most = numbers[np.argsort(counts, kind="stable")]
-        for number in (*most[-_MAX_FOUND:].tolist(), *numbers[-_MAX_FOUND:].tolist()):
+        hits = self._marked[slots[self._marks[slots] == marks]]
+        numbers, from_end, counts = np.unique(hits[::-1], return_index=True, return_counts=True)
+        orders = np.argsort(from_end), np.argsort(-counts, kind="stable"), np.argsort(-numbers)
+        for number in np.concatenate([numbers[one[:_MAX_FOUND]] for one in orders]).tolist():
             if old := self._ended.get(number):
                 yield old
 
