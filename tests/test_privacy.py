@@ -102,7 +102,7 @@ OURS = KVTransferConfig("KVResumeConnector", kv_role="kv_both")
 
 
 def beside_a(role):
-    config = beside(OURS, 0)
+    config = beside(OURS, 0, "OtherConnector", "kv_both")
     config.kv_connector_extra_config["connectors"][0]["kv_role"] = role
     return config
 
