@@ -24,6 +24,7 @@ MAX_TOKENS = 2**24
 MAX_NODES = 2**17
 _MARK_BITS = 19
 _MAX_FOUND = 2
+_SKIPPED_REPLY = Fate("earlier replies weren't sent back")
 
 
 class Scope(NamedTuple):
@@ -136,7 +137,9 @@ class Transcripts:
             if one.why_not is None:
                 stored = one
                 break
-            by_cause.setdefault(one.why_not, one)
+            # A skipped reply is no cause where a later checkpoint would have made up for it.
+            if not (by_cause and one.why_not == _SKIPPED_REPLY.why_not):
+                by_cause.setdefault(one.why_not, one)
         unstored = tuple(reversed(by_cause.values()))
         is_saving = node.owner.saved.num_pending > 0
         return new, Overlap(comparison, same_tokens, node.owner, is_saving, stored, unstored)
@@ -156,8 +159,7 @@ class Transcripts:
             ends = size, new.prompt_tokens
             new.saved.checkpoints += ((end, "the request said not to") for end in ends)
         elif new.saved.lacks_reply and size > new.prompt_tokens:
-            fate = Fate("earlier replies weren't sent back")
-            self._tree.mark_checkpoint(new.last, size, fate, start=new.prompt_tokens)
+            self._tree.mark_checkpoint(new.last, size, _SKIPPED_REPLY, start=new.prompt_tokens)
         if new.session:
             self._by_session[new.session] = new
         self._mark(new, text)
