@@ -54,6 +54,21 @@ def install_faults(switch):
     compat.skips_cache = lambda request: fault() == "read nothing" or skips_cache(request)
 
 
+def allow_eager_stages():
+    """The CPU build makes a later stage's input buffers only in its warm-up for compiling."""
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    load_model = CPUModelRunner.load_model
+
+    def load_and_make_buffers(runner, *arguments, **options):
+        load_model(runner, *arguments, **options)
+        runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+            runner.max_num_tokens, runner.model_config.dtype, runner.device
+        )
+
+    CPUModelRunner.load_model = load_and_make_buffers
+
+
 def run_without_api_server():
     """As `vllm serve --headless`, whose command line crashes on the CPU build."""
     from vllm.entrypoints.cli import serve
@@ -66,6 +81,8 @@ if __name__ == "__main__":
     fork_as_on_a_gpu()
     install_faults(Path(os.environ["E2E_FAULT_FILE"]))
     if "--headless" in sys.argv:
+        if current_platform.is_cpu():
+            allow_eager_stages()
         run_without_api_server()
     else:
         runpy.run_module(API_SERVER, run_name="__main__")

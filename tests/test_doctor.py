@@ -10,9 +10,11 @@ from typer.testing import CliRunner
 from e2e import release
 from kvresume.bridge.layout import Group, Kind, Layout
 from kvresume.cli import app
+from kvresume.connectors.vllm.compat import RELEASE
 from kvresume.releases import LMCACHE
 from kvresume.settings import Settings
-from kvresume.tools.doctor import memory, probe, setup, versions
+from kvresume.tools import launch
+from kvresume.tools.doctor import engine, memory, probe, setup, versions
 from kvresume.tools.doctor.facts import Facts, ModelLayout, Step
 from tests.rig import servers
 from tests.rig.config import write_model
@@ -92,6 +94,32 @@ def test_mistake_is_named(tmp_path, request, settings, flags, check, text):
     (problem,) = problems(run({"store": "memory"} | settings, str(model), *flags), check)
     assert problem.startswith("error")
     assert text in problem
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["NIXL first", "ours first"])
+def test_prefill_engine_beside_nixl(in_process, order):
+    ours = launch.connector_config({"store": "memory"})
+    children = [
+        one | {"kv_role": "kv_producer"} for one in ({"kv_connector": "NixlConnector"}, ours)
+    ]
+    config = {"kv_connector": "MultiConnector", "kv_role": "kv_producer"}
+    config["kv_connector_extra_config"] = {"connectors": children[::order]}
+    found = setup.read_setup(None, ["--kv-transfer-config", json.dumps(config)])
+    findings = [*engine.check_settings(found), *engine.check_engine(found)]
+    faults = [one.text for one in findings if one.level != "ok"]
+    assert len(faults) == (RELEASE < (0, 35))
+    assert all("beside NixlConnector needs vLLM 0.35" in text for text in faults)
+
+
+def test_host_memory_is_judged_for_one_host():
+    layout = Layout((Group(Kind.FULL, 16),), ((2**20,),) * 4, host_starts=(0, 2))
+    one_host = dataclasses.replace(layout, host_starts=(0,))
+    findings = [
+        memory._against_the_model(Settings(), ModelLayout(one, 1, 16), 16 * 2**20).text
+        for one in (layout, one_host)
+    ]
+    assert findings[0].startswith("This model's minimum is 12MiB.")
+    assert findings[1] == "host_memory is under this model's minimum, 24MiB."
 
 
 def test_missing_admission_hook_is_named(in_process, monkeypatch):

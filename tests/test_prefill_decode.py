@@ -5,6 +5,7 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
+from kvresume.connectors.vllm import KVResumeConnector
 from kvresume.connectors.vllm.compat import RELEASE
 from kvresume.connectors.vllm.neighbours import handshake_clash
 from kvresume.tools.launch import connector_config
@@ -124,4 +125,4 @@ def test_connector_without_a_handshake_is_no_obstacle():
     children = [connector_config({}), {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}]
     extra = {"connectors": children}
     config = KVTransferConfig("MultiConnector", kv_role="kv_both", kv_connector_extra_config=extra)
-    assert handshake_clash(config) is None
+    assert handshake_clash(config, KVResumeConnector) is None

@@ -5,10 +5,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Literal
-
-import platformdirs
 
 from kvresume.bridge.layout import Layout
 from kvresume.connectors.directory.directory import Directory
@@ -33,8 +30,6 @@ class OpenStore:
     kind: Literal["memory", "folder", "redis"]
     directory: Directory
     owner: str
-    digests: Path | None = None
-    """Where to remember the digests of weights. None if nothing outlives the process."""
 
 
 def open_store(
@@ -65,8 +60,7 @@ def open_store(
             lambda: tree, sizes, capacity_bytes=tree.capacity_bytes, in_memory=False
         )
         _try_out(directory)
-        digests = platformdirs.user_cache_path("kvresume") / "digests"
-        return OpenStore("redis", directory, owner, digests)
+        return OpenStore("redis", directory, owner)
     if folder := settings.folder:
         if system := network_system(folder):
             logger.info("%s is on %s, so it serves one host's engines at a time", folder, system)
@@ -77,7 +71,7 @@ def open_store(
             open_tree, sizes, capacity_bytes=capacity_bytes, room_bytes=room_bytes, in_memory=False
         )
         if not (error := _try_out(directory)):
-            return OpenStore("folder", directory, owner, folder / "digests")
+            return OpenStore("folder", directory, owner)
         logger.warning(
             "using host memory only: the store in %s can't be used (%s). It is left as it is; "
             "move it away or set store to another folder",

@@ -97,7 +97,9 @@ class KVResumeConnector(base.KVConnectorBase_V1, SupportsHMA):
                 raise bad_setting("kv_role", transfer_config.kv_role, "'kv_both'")
             if is_scheduler:
                 self._start_status_server()
-            if clash := neighbours.handshake_clash(outermost._kv_transfer_config):
+            if clash := neighbours.handshake_clash(
+                outermost._kv_transfer_config, KVResumeConnector
+            ):
                 self._has_own_handshake = False
                 raise UnsupportedError(clash)
             if missing := [*self._support.for_checkpoints, *_NEW_ABSTRACT_METHODS]:

@@ -39,7 +39,7 @@ def _steps(question: Question, facts: Facts) -> Iterator[Step]:
     yield Step.CONNECTOR
     from vllm.v1.core.kv_cache_manager import KVCacheManager
 
-    from kvresume.connectors.vllm import groups, neighbours, support
+    from kvresume.connectors.vllm import KVResumeConnector, groups, neighbours, support
 
     found = support.check_engine()
     missing = {"checkpoints": found.for_checkpoints, "reservations": found.for_reservations}
@@ -59,7 +59,7 @@ def _steps(question: Question, facts: Facts) -> Iterator[Step]:
     arguments = _engine_arguments(question)
     # Unlike get_connector_class, this also looks for those inside a MultiConnector.
     KVConnectorFactory.supports_hma_config(arguments.kv_transfer_config)
-    facts.clash = neighbours.handshake_clash(arguments.kv_transfer_config)
+    facts.clash = neighbours.handshake_clash(arguments.kv_transfer_config, KVResumeConnector)
     if question.model is None:
         return
 
