@@ -1,14 +1,23 @@
-"""Two real engines on one Redis. One is frozen while the other runs, so they share no core."""
+"""Two real engines on one Redis, and vllm-router. An engine is frozen while no test needs it.
 
+The last two tests each end an engine.
+"""
+
+import dataclasses
+import json
+import os
+import signal
 from contextlib import ExitStack
 
 import pytest
 
 from e2e.models import FULL
+from e2e.router import event_stream, vllm_router
 from e2e.serving import cached, reply, restored, serve
 from e2e.turns import PROMPTS, assert_resumes, converse
 from tests.rig.faults import eventually
 from tests.rig.servers import Redis
+from tests.rig.upkeep import run_store
 
 
 @pytest.fixture(scope="module")
@@ -19,11 +28,18 @@ def redis(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def engines(model, uncached, redis, tmp_path_factory):
+def streams():
+    with event_stream() as first, event_stream() as second:
+        yield first, second
+
+
+@pytest.fixture(scope="module")
+def engines(model, uncached, redis, streams, tmp_path_factory):
     settings = {"store": redis.url, "host_memory": "64MiB", "host_mode": "buffer"}
-    flags, engines = [*FULL.flags, "--shutdown-timeout", "20"], []
+    engines = []
     with ExitStack() as running:
-        for _ in range(2):
+        for stream in streams:
+            flags = [*FULL.flags, "--shutdown-timeout", "20", *stream.engine_flags]
             scratch = tmp_path_factory.mktemp("engine")
             cache = {"XDG_CACHE_HOME": str(scratch)}
             engines.append(
@@ -34,6 +50,26 @@ def engines(model, uncached, redis, tmp_path_factory):
         yield engines
 
 
+@pytest.fixture
+def router(engines, streams, tmp_path):
+    """It takes requests as an engine does."""
+    sources = {engine.url: stream for engine, stream in zip(engines, streams, strict=True)}
+    with engines[0].thawed(), engines[1].thawed(), vllm_router(sources, tmp_path / "log") as url:
+        yield dataclasses.replace(engines[0], url=url)
+
+
+def loaded_tokens(engine):
+    return engine.status()["tokens"]["store"]
+
+
+def assert_right_and_reused(answers, uncached):
+    assert [reply(answer) for answer in answers] == [reply(one) for one in uncached.conversation]
+    reusable = sum(answer["usage"]["total_tokens"] for answer in answers[:-1])
+    reuse = sum(map(cached, answers[1:])) / reusable
+    print(f"reuse {reuse:.4f}")
+    assert reuse >= 0.995
+
+
 def test_conversation_alternates(engines, uncached):
     def take_turn(turn, prompt):
         with engines[turn % 2].thawed() as engine:
@@ -42,11 +78,7 @@ def test_conversation_alternates(engines, uncached):
         return answer
 
     answers = converse(take_turn)
-    assert [reply(answer) for answer in answers] == [reply(one) for one in uncached.conversation]
-    reusable = sum(answer["usage"]["total_tokens"] for answer in answers[:-1])
-    reuse = sum(map(cached, answers[1:])) / reusable
-    print(f"reuse {reuse:.4f}")
-    assert reuse >= 0.995
+    assert_right_and_reused(answers, uncached)
     assert all(restored(answer) > 100 for answer in answers[1:])  # the other engine's turn
 
 
@@ -65,11 +97,41 @@ def test_requests_finish_while_redis_restarts(engines, uncached, redis):
     assert log.count("the directory is set aside") == log.count("the directory is back in use") == 1
 
 
-def test_queued_saves_finish_after_sigterm(engines, uncached):
-    with engines[0].thawed() as engine, engine.fault("slow saves"):
-        engine.complete(PROMPTS["branched"])
+def test_session_stays_on_its_engine_and_survives_its_death(engines, router, uncached):
+    """The salt keeps this conversation from the checkpoints of the one that alternated."""
+
+    def prompt_tokens(engine):
+        return sum(engine.status()["tokens"].values())
+
+    living, served_by = list(engines), []
+
+    def take_turn(turn, prompt):
+        if turn == 4:
+            living.remove(served_by[-1])
+            os.killpg(served_by[-1].process.pid, signal.SIGKILL)
+            served_by[-1].process.wait()
+        before = list(map(prompt_tokens, living))
+        answer = router.complete(prompt, session_id="agent", cache_salt="tenant")
+        served_by.extend(e for e, n in zip(living, before, strict=True) if prompt_tokens(e) > n)
+        return answer
+
+    loaded_before = {engine.url: loaded_tokens(engine) for engine in engines}
+    answers = converse(take_turn)
+    (survivor,) = living
+    assert [engine is survivor for engine in served_by] == [False] * 4 + [True] * 4
+    assert_right_and_reused(answers, uncached)
+    assert restored(answers[4]) == answers[3]["usage"]["total_tokens"] - 1
+    assert loaded_tokens(survivor) - loaded_before[survivor.url] == sum(map(restored, answers[4:]))
+
+
+def test_queued_saves_finish_after_sigterm(engines, redis):
+    survivor = next(engine for engine in engines if engine.process.poll() is None)
+    with survivor.thawed() as engine, engine.fault("slow saves"):
+        engine.complete(PROMPTS["branched"], session_id="drained")
         assert engine.status(settled=False)["saves_pending"]
         engine.process.terminate()
         engine.process.wait(30)
-    with engines[1].thawed() as engine:
-        assert_resumes(engine, "branched", uncached)
+    store = {"store": redis.url}
+    listed = json.loads(run_store(store, "list", "--conversation", "drained", "--json").stdout)
+    assert [one["tokens"] for one in listed] == [len(PROMPTS["branched"]) + 11]
+    assert run_store(store, "check").stdout.endswith("damaged: 0\n")
