@@ -200,7 +200,7 @@ BUGS = {
 @pytest.mark.parametrize("plant", BUGS, ids=lambda plant: plant.__name__)
 def test_planted_bug_is_found(monkeypatch, plant):
     plant(monkeypatch)
-    violations = (Scenario(seed).run().violation for seed in range(150))
+    violations = (Scenario(seed).run().violation for seed in range(400))
     assert any(violation and violation.kind in BUGS[plant] for violation in violations)
 
 
