@@ -8,13 +8,15 @@ import json
 import os
 import signal
 from contextlib import ExitStack
+from urllib.request import Request
 
 import pytest
 
 from e2e.models import FULL
 from e2e.router import event_stream, vllm_router
-from e2e.serving import cached, reply, restored, serve
-from e2e.turns import PROMPTS, assert_resumes, converse
+from e2e.serving import cached, reply, restored, serve, tokens
+from e2e.turns import PROMPTS, assert_resumes, converse, logprobs, second_prompt
+from kvresume.tools import launch
 from tests.rig.faults import eventually
 from tests.rig.servers import Redis
 from tests.rig.upkeep import run_store
@@ -68,6 +70,36 @@ def assert_right_and_reused(answers, uncached):
     reuse = sum(map(cached, answers[1:])) / reusable
     print(f"reuse {reuse:.4f}")
     assert reuse >= 0.995
+
+
+def test_turns_follow_the_stores_events_unless_their_session_is_bound(engines, router, uncached):
+    """No GPU has these turns' blocks, so only our events can tell the engines apart."""
+    homes = {"before an edge": 1, "on an edge": 1, "after an edge": 0, "damaged": 0}
+    for name, home in homes.items():
+        engines[home].complete(PROMPTS[name])
+    for engine in engines:
+        engine.status()
+        for seed in (101, 102, 103):  # clear_gpu() would have the router forget the engine
+            engine.complete(tokens(2000, seed), max_tokens=1)
+
+    def assert_second_turn_restores_on(engine, name, session=None):
+        """The router ignores events for a completion with a field that it doesn't know."""
+        before, right = loaded_tokens(engine), uncached.second[name]
+        body = {"model": "tiny", "prompt": second_prompt(name, uncached.first[name])}
+        body |= {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 1}
+        headers = {"Content-Type": "application/json"}
+        headers |= {"X-Session-ID": session} if session else {}
+        request = Request(f"{router.url}/v1/completions", json.dumps(body).encode(), headers)
+        answer = json.loads(launch.fetch(request, timeout_seconds=300))
+        assert loaded_tokens(engine) - before == restored(answer) > 0
+        assert cached(answer) >= len(PROMPTS[name]) + 11
+        assert answer["choices"][0]["text"] == right["choices"][0]["text"]
+        assert logprobs(answer) == pytest.approx(logprobs(right), abs=1e-3)
+
+    assert_second_turn_restores_on(engines[1], "before an edge")
+    assert_second_turn_restores_on(engines[0], "after an edge")
+    assert_second_turn_restores_on(engines[1], "on an edge", session="bound")
+    assert_second_turn_restores_on(engines[1], "damaged", session="bound")
 
 
 def test_conversation_alternates(engines, uncached):
