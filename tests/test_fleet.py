@@ -1,5 +1,7 @@
 """Engines that share a store. The rig's model checks every page that they restore."""
 
+import asyncio
+
 import pytest
 
 from kvresume.settings.address import PASSWORD_VARIABLE, USERNAME_VARIABLE
@@ -99,3 +101,11 @@ def test_store_stays_under_its_cap_with_two_writers(start, redis):
     keys = redis.page_keys()
     assert 2**19 < sum(map(redis.client.strlen, keys)) <= 2**20
     assert len(keys) == len(engine.ask(engine.directory.tree.wanted_ids))
+
+
+def test_engine_starts_inside_an_event_loop(start, redis):
+    async def in_a_notebook():
+        engine = start({"store": redis.url, "host_mode": "buffer"})
+        return engine.cached(engine.turn(engine.stored_turn(tokens(70))))
+
+    assert asyncio.run(in_a_notebook()) == 73

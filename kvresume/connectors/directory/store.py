@@ -3,6 +3,7 @@
 import sqlite3
 import uuid
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -59,7 +60,9 @@ def open_store(
         directory = new_directory(
             lambda: tree, sizes, capacity_bytes=tree.capacity_bytes, in_memory=False
         )
-        _try_out(directory)
+        # The link runs an event loop, and in a notebook this thread is running one already.
+        with ThreadPoolExecutor(1) as other_thread:
+            other_thread.submit(_try_out, directory).result()
         return OpenStore("redis", directory, owner)
     if folder := settings.folder:
         if system := network_system(folder):
