@@ -1,11 +1,14 @@
 """Ranks on several hosts. Each of the rig's hosts has its own config, sockets and clock."""
 
 import copy
+import os
 import shutil
 from types import SimpleNamespace
 
 import pytest
 
+from kvresume.connectors.lmcache.folder import Folder
+from kvresume.connectors.lmcache.tokens import leave_token, take_tokens
 from kvresume.connectors.vllm import hosts
 from tests.rig import layouts
 from tests.rig.config import BLOCK, for_rank, write_model
@@ -117,6 +120,14 @@ def test_store_that_is_not_shared_is_found_out(spread, request, tmp_path, log, k
         assert engine.status["store"]["kind"] == "memory"
         assert engine.cached(engine.turn(engine.stored_turn(tokens(70)))) == 73
         engine.close()
+
+
+def test_token_outlasts_the_start_of_another_engine(start, store):
+    pages = Folder(store / "pages")
+    fresh, old = leave_token(pages), leave_token(pages)
+    os.utime(pages.file(old), (0, 0))
+    start().turn(tokens(20))
+    assert take_tokens(pages, [fresh, old]) == [old]
 
 
 def test_store_that_is_down_at_the_start_is_used_once_it_is_back(spread, redis):

@@ -20,6 +20,11 @@ from_0_35 = pytest.mark.skipif(not KEEPS_HANDSHAKES_APART, reason="needs vLLM 0.
 either_order = pytest.mark.parametrize("index", [0, 1], ids=["NIXL first", "ours first"])
 
 
+def outdated_engine(start, tmp_path, **options):
+    old = write_model(tmp_path / "old", b"old weights")
+    return start(model=old, kind=NixlEngine, role="kv_producer", **options)
+
+
 @from_0_35
 @either_order
 @pytest.mark.parametrize("layers", [layouts.full, layouts.window, layouts.recurrent])
@@ -65,18 +70,38 @@ def test_decode_engine_restores_the_prompt_when_nixl_fails(start, index):
 
 
 @from_0_35
+@pytest.mark.parametrize("layers", [layouts.full, layouts.recurrent])
 @pytest.mark.parametrize("doubt", ["other weights", "report dropped"])
-def test_kv_from_an_unknown_prefill_engine_is_not_stored(start, store, tmp_path, log, doubt):
-    pair, prompt = Pair(start, other_index=0), tokens(4 * BLOCK + 3)
+def test_kv_from_an_unknown_prefill_engine_is_not_cached(start, tmp_path, log, doubt, layers):
+    options, prompt = {"other_index": 0, "layers": layers, "blocks": 64}, tokens(4 * BLOCK + 3)
+    pair = Pair(start, **options)
+    weights = pair.decode.model.weights
     if doubt == "other weights":
-        old = write_model(tmp_path / "old", b"old weights")
-        pair.prefill = start(model=old, kind=NixlEngine, role="kv_producer", other_index=0)
-        pair.decode.prefiller, pair.decode.model.weights = pair.prefill, b"old weights"
+        pair.prefill = pair.decode.prefiller = outdated_engine(start, tmp_path, **options)
+        pair.decode.model.weights = pair.prefill.model.weights
     _, params = pair.hand_over(prompt)
-    pair.reply(prompt, params | ({"kvresume": None} if doubt == "report dropped" else {}), 40)
-    assert len(manifests(store)) == sum(pair.prefill.status["saves"].values())
+    params |= {"kvresume": None} if doubt == "report dropped" else {}
+    reply = pair.reply(prompt, params, 40)
     assert not any(pair.decode.status["saves"].values())
-    assert log.warnings("its prefill engine didn't report this namespace")
+    assert log.warnings("an engine that didn't report this namespace")
+    pair.decode.model.weights = weights
+    pair.decode.turn([*reply.all_token_ids, 1])
+    assert pair.decode.status["tokens"]["gpu"] == 0
+
+
+@from_0_35
+def test_kv_that_a_prefill_engine_fetches_back_is_checked_too(start, tmp_path):
+    pair, prompt = Pair(start, other_index=0), tokens(6 * BLOCK + 3)
+    own, pair.prefill = pair.prefill, outdated_engine(start, tmp_path, other_index=0)
+    _, params = pair.hand_over(prompt)
+    own.prefiller, own.model.weights = pair.prefill, pair.prefill.model.weights
+    own.other.connector_scheduler.is_bidirectional_kv_xfer_enabled = True
+    pair.prefill = own
+    _, params = pair.hand_over([*prompt, 7, 8, 9], **params)
+    assert own.status["other_connector_tokens"] == len(prompt)
+    assert not any(own.status["saves"].values())
+    assert "namespace" not in params["kvresume"]
+    own.sent.add(params["remote_request_id"])
 
 
 def test_engine_with_no_other_connector_ignores_a_proxys_parameters(start):

@@ -146,6 +146,14 @@ def test_tenant_learns_nothing_of_anothers_text(engine, question_seed, session_i
     assert (turn["compared_with"]["request_id"], engine.status["late_shared_tokens"]) == (None, 0)
 
 
+@pytest.mark.parametrize("changed", [[], [7]], ids=["same prompt", "another"])
+def test_short_answer_does_not_join_two_tenants(engine, changed):
+    first = engine.turn(tokens(200), reply=2, cache_salt="pepper")
+    prompt = [*first.all_token_ids[:100], *changed, *first.all_token_ids[100:], *tokens(9, 1)]
+    turn = explained(engine, engine.turn(prompt, cache_salt="paprika"))
+    assert (turn["recomputed"], turn["compared_with"]["request_id"]) == ([], None)
+
+
 def test_follow_up_is_compared_with_its_own_conversation(start):
     engine = start(blocks=64, max_model_len=1024)
     agents = [Agent(engine, Style.IN_LOOP, seed, session_id=f"agent {seed}") for seed in range(5)]

@@ -26,8 +26,10 @@ class Hints:
     """A prefill engine has computed the prompt, and another connector is to fetch its KV."""
     remote_decode: bool = False
     """This is the prefill engine. Its one token is thrown away, and a decode engine replies."""
+    has_remote_kv: bool = False
+    """It names another engine's blocks: a prefill engine's, or a decode engine's of last turn."""
     namespace: str | None = None
-    """From the prefill engine's ``Report``."""
+    """From that engine's ``Report``."""
 
     @property
     def stores(self) -> bool:
@@ -51,13 +53,15 @@ class Report:
     store_tokens: int = 0
     hints: Hints = field(default_factory=Hints)
     namespace: str | None = None
-    """The engine's namespace id, if the prompt's KV is of that namespace and nobody else's."""
+    """The engine's namespace id, if another engine may store the KV that it fetches."""
 
     def as_params(self) -> dict[str, Any]:
         own: dict[str, Any] = {name: getattr(self, name) for name in _COUNTS}
         if self.hints.remote_decode:
             own |= {name: value for name in _IS_VALID if (value := getattr(self.hints, name))}
-            own |= {"save": self.hints.save, "namespace": self.namespace}
+            own["save"] = self.hints.save
+        if self.namespace:
+            own["namespace"] = self.namespace
         return {"kvresume": own}
 
 
@@ -68,6 +72,7 @@ def parse_hints(params: object) -> tuple[Hints, int]:
     hints = Hints(
         remote_prefill=bool(params.get("do_remote_prefill")),
         remote_decode=bool(params.get("do_remote_decode")),
+        has_remote_kv=bool(params.get("do_remote_prefill") or params.get("remote_block_ids")),
     )
     if not isinstance(given, dict):
         return hints, int(given is not None)

@@ -62,7 +62,8 @@ def _identity(url: str, one: _Object) -> tuple[object, ...]:
 
 
 def _variable(url: str) -> str:
-    return f"KVRESUME_LISTING_{text_digest(url)[:8].hex()}"
+    # Of a prefix that vLLM copies to workers on Ray.
+    return f"LMCACHE_KVRESUME_LISTING_{text_digest(url)[:8].hex()}"
 
 
 def _list(url: str) -> dict[str, _Object]:

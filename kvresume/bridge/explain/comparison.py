@@ -25,6 +25,9 @@ MIN_LATE_TOKENS = 64
 _MAX_OPENING_TOKENS = 16
 _MAX_REPLIES = 256
 _HEADER_TOKENS = 4
+_MIN_CONTINUED_REPLY_TOKENS = 3
+"""A transcript lacks its reply's last token, which has no KV."""
+_MIN_TELLING_TOKENS = 16
 _SEAM_TOKENS = 16
 _ABSENT = -1
 
@@ -172,9 +175,7 @@ class _Pair:
         is_trusted = self._is_same_session or (shares_turn and self._is_same_salt)
         later = (one for one in replies if one.end > common and self._repeats)
         has_later_reply = any(self._is_in_place(one, is_trusted=is_trusted) for one in later)
-        # Two tenants may well ask the same.
-        has_reply = any(start < min(end, start + GRAM_TOKENS) <= common for start, end in replies)
-        if not (self._is_same_salt or has_reply or has_later_reply):
+        if not (self._is_same_salt or self._has_telling_reply()):
             return None
         if common == length(self._old):
             return Relation.CONTINUES
@@ -225,6 +226,16 @@ class _Pair:
         for start, end in (Reply(0, self._common), *self._replies):
             is_shared[start:end] = False
         return int(np.count_nonzero(is_shared))
+
+    def _has_telling_reply(self) -> bool:
+        """Two tenants may well ask the same, and get the same short answer."""
+        is_continued = self._common == length(self._old)
+        min_tokens = _MIN_CONTINUED_REPLY_TOKENS if is_continued else _MIN_TELLING_TOKENS
+        return any(
+            len(_kept(self._places, one)) >= min_tokens
+            and (one.start + min_tokens <= self._common or self._is_in_place(one, is_trusted=False))
+            for one in self._replies
+        )
 
     def _shared_opening(self, old: "Transcript", new: "Transcript") -> int:
         """What other prompts end with may take in a message's end, or be unknown as yet."""

@@ -103,8 +103,7 @@ def repeats(old: bytes, new: bytes, common: int) -> list[Repeat]:
         later_tokens = common_tokens(old, new, old_start, start)
         position = start + max(later_tokens, 1)
         room = min(old_start - common, start - end)
-        differs = old_ids[old_start - room : old_start] != ids[start - room : start]
-        earlier_tokens = room - 1 - int(np.flatnonzero(differs).max(initial=-1))
+        earlier_tokens = _common_end(old_ids[:old_start], ids[start - room : start])
         one = Repeat(
             old_start - earlier_tokens, start - earlier_tokens, earlier_tokens + later_tokens
         )
@@ -116,3 +115,13 @@ def repeats(old: bytes, new: bytes, common: int) -> list[Repeat]:
             if one.old_end == len(old_ids):
                 break
     return found
+
+
+def _common_end(old_ids: NDArray[np.uint32], ids: NDArray[np.uint32]) -> int:
+    """How many last tokens agree. ``ids`` is the shorter. The cost grows with the answer alone."""
+    count = 0
+    while count < len(ids):
+        count = min(2 * count + GRAM_TOKENS, len(ids))
+        if len(differences := np.flatnonzero(old_ids[-count:] != ids[-count:])):
+            return count - 1 - int(differences[-1])
+    return count

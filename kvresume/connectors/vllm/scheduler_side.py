@@ -42,7 +42,7 @@ from kvresume.connectors.vllm.pins import Pins
 from kvresume.connectors.vllm.progress import Progress, min_last_chunk_tokens
 from kvresume.connectors.vllm.prompts import is_cacheable, prompt_of
 from kvresume.connectors.vllm.protocols import Blocks, Step, WorkerOutput
-from kvresume.connectors.vllm.remote_prefills import RemotePrefills
+from kvresume.connectors.vllm.remote_kv import RemoteKv
 from kvresume.connectors.vllm.reporting import Reporting
 from kvresume.connectors.vllm.request_ids import client_id_of
 from kvresume.connectors.vllm.resets import Resets
@@ -81,11 +81,11 @@ class SchedulerSide:
         self.bridge = Bridge(_setup(settings, engine, storage), api, outbox, counters, history)
         self.pins = Pins(engine.pool)
         self._new_blocks = NewBlocks(engine.layout, compat.draft_tokens(self._config))
-        self._remote_prefills = RemotePrefills(storage.namespace, self._new_blocks, outbox)
         self.progress = Progress(
             engine, self.bridge, storage, self._new_blocks, patches, clock, self._flush
         )
         self.resets = Resets(engine, storage, self.bridge, self.pins, self._flush, clock)
+        self._remote_kv = RemoteKv(storage.namespace, self._new_blocks, self.resets, outbox)
         self._gate: Gate | None = None
         if self.ledger and self.bridge.queue.enforces:
             assert self._manager
@@ -203,8 +203,8 @@ class SchedulerSide:
             # vLLM computes the last token even if it is loaded.
             most_tokens = len(restore.prompt.tokens) - 1 - restore.local_tokens
             restore.other_tokens = min(stats.num_external_cached_tokens, most_tokens)
-            if request.conversation.hints.remote_prefill:
-                self._remote_prefills.began(request, tables)
+            if request.conversation.hints.has_remote_kv:
+                self._remote_kv.began(request, tables)
 
     def finished(self, handle: protocols.Request, tables: Tables) -> Report:
         self._take_arrivals()
@@ -222,22 +222,18 @@ class SchedulerSide:
             reply=handle.all_token_ids[handle.num_tokens - handle.num_output_tokens : known_tokens],
             failed=handle.status.name == "FINISHED_ERROR",
         )
+        namespace = None
+        if hints.remote_prefill or hints.remote_decode:
+            namespace = self._remote_kv.vouched_namespace(request, tables, ending.kv_tokens)
         if cut := self.bridge.close(request, ending, _end_of(handle), now):
             self.progress.save(request, cut, tables, ending.computed_tokens)
-        report = Report(request.restored_tokens, request.store_tokens, hints)
-        if hints.remote_decode and self._may_be_stored_elsewhere(request, tables, ending):
-            report = replace(report, namespace=self.storage.namespace.id)
         self._new_blocks.finished(handle, tables)
         self._flush()
-        return report
-
-    def _may_be_stored_elsewhere(self, request: Request, tables: Tables, ending: Ending) -> bool:
-        is_current = request.run is not None and request.run.namespace == self.storage.namespace.key
-        return is_current and not self._new_blocks.has_foreign_tail(tables, ending.kv_tokens)
+        return Report(request.restored_tokens, request.store_tokens, hints, namespace)
 
     def _stop_running(self, request: Request, now: float) -> None:
         self.progress.stopped(request, now)
-        self._remote_prefills.loading.pop(request.id, None)
+        self._remote_kv.loading.pop(request.id, None)
         if self.ledger:
             self.ledger.release_external_boundary_admission(request.id)
 
@@ -274,8 +270,8 @@ class SchedulerSide:
         step: StepReports | None = output.kv_connector_worker_meta
         if output.finished_recving:
             self.resets.restore_blocks.copies_ended(output.finished_recving)
-        if self._remote_prefills.loading:
-            self._remote_prefills.workers_reported(output)
+        if self._remote_kv.loading:
+            self._remote_kv.workers_reported(output)
         if output.invalid_block_ids:  # other requests may have hit them in vLLM's cache
             self.bridge.saves.abandon_all(SaveOutcome.OTHER_LOAD_FAILED, self._clock())
         if step:

@@ -5,17 +5,19 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from kvresume.bridge.manifest import MANIFEST_ID_BYTES
 from kvresume.connectors.directory.sqlite import owners
 from kvresume.connectors.directory.sqlite.eviction import Eviction
 from kvresume.connectors.directory.sqlite.schema import transaction, usual_object_bytes
+from kvresume.connectors.lmcache.backend import RESERVED_PREFIX
 from kvresume.connectors.lmcache.folder import Folder, ObjectFile
 
 STEP_FILES = 500
 STEP_BYTES = 256 * 2**20
+TOKEN_SECONDS = 3600.0
 
 Steps = Generator[None, None, None]
 
@@ -92,7 +94,15 @@ def orphans(db: sqlite3.Connection, pages: Folder) -> Iterator[list[Path]]:
                 AND (writer NOTNULL OR EXISTS (
                     SELECT 1 FROM objects o WHERE o.checkpoint = c.number AND o.id = seen.id)))"""
         unlisted = {object_id for (object_id,) in db.execute(query, [file.id for file in files])}
-        yield [Path(file.path) for file in files if file.id in unlisted]
+        yield [Path(file.path) for file in files if file.id in unlisted and not _is_awaited(file)]
+
+
+def _is_awaited(file: ObjectFile) -> bool:
+    """Whether it is a token that a starting engine may be yet to look for."""
+    with suppress(OSError):
+        is_token = file.id.startswith(RESERVED_PREFIX)
+        return is_token and time.time() - Path(file.path).stat().st_mtime < TOKEN_SECONDS
+    return False
 
 
 def sweep(db: sqlite3.Connection, pages: Folder, is_current: Callable[[], bool]) -> Iterator[int]:
