@@ -84,7 +84,8 @@ class Log(logging.Handler):
 @pytest.fixture(autouse=True)
 def earlier_threads():
     """Earlier tests' engines may still be shutting down. Autouse, to come before this test's."""
-    return set(threading.enumerate()) - {threading.current_thread()}
+    web_workers = {one for one in threading.enumerate() if one.name.startswith("AnyIO")}  # reused
+    return set(threading.enumerate()) - web_workers - {threading.current_thread()}
 
 
 @pytest.fixture

@@ -2,13 +2,13 @@
 
 import errno
 import os
+import subprocess
 from types import SimpleNamespace
 
 import pytest
 
 from kvresume.connectors.disk import require_direct_io
 from kvresume.settings import SettingsError, parse_settings
-from kvresume.tools.doctor.store import _file_system
 from tests.rig import layouts
 from tests.rig.engine import tokens
 from tests.rig.faults import raises
@@ -24,7 +24,8 @@ def is_cached(path):
 
 @pytest.mark.parametrize("direct_io", [False, True])
 def test_pages_come_back_and_are_cached_only_without_it(start, store, tmp_path, direct_io):
-    if _file_system(tmp_path) not in ("ext4", "xfs"):
+    system = subprocess.check_output(["stat", "-f", "-c", "%T", tmp_path], text=True).strip()
+    if system not in ("ext2/ext3", "xfs"):  # the first is also its name for ext4
         pytest.skip("this file system may not tell what is cached")
     engine = start({"direct_io": direct_io, "host_mode": "buffer"})
     assert engine.cached(engine.turn(engine.stored_turn(tokens(70)))) == 73

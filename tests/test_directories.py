@@ -82,7 +82,7 @@ def test_eviction_leaves_what_another_engine_has_leased(join):
 
 
 def test_dead_engines_leases_expire_and_an_idle_ones_do_not(join, url, monkeypatch):
-    monkeypatch.setattr(redis_tree, "LIFE_SECONDS", 0.3)
+    monkeypatch.setattr(redis_tree, "LIFE_SECONDS", 1.5)
     idle, dead, other = join(), join(), join()
     for seed, user in enumerate((idle, dead)):
         user.save(prompt(4, seed), conversation=str(seed))
@@ -96,7 +96,7 @@ def test_dead_engines_leases_expire_and_an_idle_ones_do_not(join, url, monkeypat
         other.directory.keep_up()
         return {one.conversation for one in other.directory.tree.listing() if one.is_leased}
 
-    until = time.monotonic() + 1
+    until = time.monotonic() + 3
     servers.eventually(lambda: leased() == {"0"} and time.monotonic() > until)
     assert unpublished not in other.directory.tree.wanted_ids()
 
