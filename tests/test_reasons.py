@@ -154,6 +154,13 @@ def test_short_answer_does_not_join_two_tenants(engine, changed):
     assert (turn["recomputed"], turn["compared_with"]["request_id"]) == ([], None)
 
 
+def test_retry_is_not_taken_for_a_checkpoint_before_its_last_token(engine):
+    for _ in range(2):
+        engine.stored_turn(tokens(70), reply=1)
+    found = spans(engine, [*tokens(70)[:69], *tokens(9, seed=1)])
+    assert not [span for span in found if span[0].startswith("evicted")]
+
+
 def test_follow_up_is_compared_with_its_own_conversation(start):
     engine = start(blocks=64, max_model_len=1024)
     agents = [Agent(engine, Style.IN_LOOP, seed, session_id=f"agent {seed}") for seed in range(5)]

@@ -90,8 +90,13 @@ class Explainer:
         counters.other_connector_tokens += restore.other_tokens
         counters.late_shared_tokens += min(overlap.comparison.late_tokens, tokens.new)
         record.spans, record.tokens = spans, tokens
-        if restore.checkpoint:
-            record.saved.checkpoints.append((restore.checkpoint.num_tokens, None))
+        if checkpoint := restore.checkpoint:
+            end = checkpoint.num_tokens
+            # A retry uses all but the last token of a checkpoint. None is stored at that token.
+            is_clipped = (
+                end % self._layout.boundary_tokens and end < checkpoint.chain[-1].num_tokens
+            )
+            record.saved.checkpoints.append((end + bool(is_clipped), None))
         others = f", and {restore.other_tokens} from another connector" * bool(restore.other_tokens)
         record.note(now, "admitted", f"{computed_tokens} tokens to compute{others}")
         self._history.unmetered.append(record.phase_seconds())
