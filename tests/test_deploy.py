@@ -191,7 +191,7 @@ def test_documented_router_subscribes_where_its_engines_publish(read_engine_argu
 def test_image_installs_what_is_tested_and_reports_no_usage():
     dockerfile = (ROOT / "deploy" / "Dockerfile").read_text()
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]
-    (vllm,) = groups["cuda"]
+    (vllm,) = (one for one in groups["cuda"] if one.startswith("vllm"))
     assert f"vllm/vllm-openai:v{vllm.removeprefix('vllm==')}\n" in dockerfile
     assert re.search(r"vllm-router==\S+", dockerfile)[0] in groups["dev"]
     assert readme_command().rpartition("pip install ")[2] in dockerfile
