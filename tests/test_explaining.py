@@ -49,7 +49,7 @@ def test_restores_go_on_while_explaining_is_stuck_and_the_status_then_has_them(s
 def test_long_backlog_is_not_searched_for_rewritten_histories(start, monkeypatch):
     monkeypatch.setattr(explainer, "MAX_BACKLOG", 1)
     engine = start(blocks=64)
-    prompt = engine.stored_turn(tokens(200))
+    prompt = engine.stored_turn(tokens(200), reply=20)
     prompt[20] = 7
     gate = engine.gate(engine.side.bridge._explainer, "arrived")
     requests = [engine.add(prompt), engine.add(prompt, cache_salt="other")]

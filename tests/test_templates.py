@@ -7,6 +7,7 @@ import pytest
 from kvresume.bridge import habits
 from kvresume.bridge.keys import Media
 from kvresume.bridge.points import Role
+from kvresume.connectors.vllm.compat import HAS_V1_RUNNER, RELEASE
 from tests.rig import layouts
 from tests.rig.chat import SYSTEM, USER, Agent, Message, Style, render
 from tests.rig.config import BLOCK
@@ -81,6 +82,8 @@ class TestRewrittenEnds:
         ids=lambda options: next(iter(options)),
     )
     def test_exact_in_other_modes(self, start, layers, options):
+        if layers is layouts.mixture and "prefix_match_unit" in options and RELEASE >= (0, 36):
+            pytest.skip("vLLM refuses a match unit for a state beside a window")
         engine = start(layers=layers, **ROOMY | options)
         assert rewriting(engine, 2, [40, 99, 162, 177, 230])[2:] == [97, 160, 175]
 
@@ -140,6 +143,7 @@ class TestRewrittenEnds:
         engine = start(layers=layouts.ring, enable_chunked_prefill=False, **ROOMY)
         assert rewriting(engine, 2, [40, 99, 166, 200]) == [0, 32, 96, 160]
 
+    @pytest.mark.skipif(not HAS_V1_RUNNER, reason="this vLLM has only the V2 runner")
     def test_no_stop_where_the_runner_would_take_the_rest_for_drafts(self, start, monkeypatch):
         monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
 
