@@ -289,8 +289,8 @@ async def test_prefill_estimates_are_those_of_the_timed_run_and_need_a_rate(tmp_
     server, report = ReasoningServer(), tmp_path / "report.html"
     arguments = "--json", "--report", str(report)
     summary = json.loads((await bench(server.chat, *arguments, status=server.status)).stdout)
-    saved = summary["cached_tokens"] / 100
-    assert summary["estimated_prefill_saved_seconds"] == pytest.approx(saved)
+    saved = summary["estimated_prefill_saved_seconds"]
+    assert saved == pytest.approx(summary["cached_tokens"] / 100)
     assert summary["estimated_prefill_lost_seconds"] == 0
     server.prefill_rate = None
     await bench(server.chat, *arguments, status=server.status)
