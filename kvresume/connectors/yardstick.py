@@ -14,6 +14,8 @@ CONVERSATION_TOKENS = 100_000
 class Yardstick:
     conversation_tokens: int
     conversation_bytes: int
+    block_bytes: int
+    """What a block of the largest group takes."""
     pool_bytes: int
     """What the pool's blocks would take. It is 0 if the pool's size is unknown."""
 
@@ -28,7 +30,7 @@ class Yardstick:
         blocks = [group.live_blocks(num_tokens) for group in layout.groups]
         block_bytes = max(sizes.block_bytes(writers))
         size_bytes = max(sizes.total_bytes(blocks, writers), block_bytes)  # at a chunk's end
-        return cls(num_tokens, size_bytes, pool_blocks * block_bytes)
+        return cls(num_tokens, size_bytes, block_bytes, pool_blocks * block_bytes)
 
     def holds(self, room_bytes: int) -> str:
         count = max(room_bytes, 0) * 10 // self.conversation_bytes / 10

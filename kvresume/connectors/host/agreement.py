@@ -10,7 +10,12 @@ from contextlib import suppress
 import msgspec
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from kvresume.connectors.host.peers import address_of, require_same_user
+from kvresume.connectors.host.peers import (
+    address_of,
+    bound_socket,
+    require_same_user,
+    stop_listening,
+)
 from kvresume.connectors.host.share import Share
 
 ANSWER_SECONDS = 30.0
@@ -23,26 +28,25 @@ class Agreement:
     def __init__(self, name: str, planned: Share) -> None:
         """A rank that gets no answer keeps the share that it ``planned``."""
         self.share = planned
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener: socket.socket | None = None
         try:
-            self._listener.bind(address_of(name))
+            self._listener = listener = bound_socket(name, socket.SOCK_SEQPACKET)
         except OSError:
-            self._listener.close()
             with suppress(OSError, msgspec.DecodeError):
                 self.share = _ask(name)
         else:
-            self._listener.listen()
-            threading.Thread(target=self._answer, name="kvresume-agree", daemon=True).start()
+            listener.listen()
+            threading.Thread(None, self._answer, "kvresume-agree", [listener], daemon=True).start()
 
     def close(self) -> None:
         """Call once every rank has its share."""
-        with suppress(OSError), self._listener:
-            self._listener.shutdown(socket.SHUT_RDWR)
+        if self._listener:
+            stop_listening(self._listener)
 
-    def _answer(self) -> None:
+    def _answer(self, listener: socket.socket) -> None:
         with suppress(OSError):  # it was closed
             while True:
-                connection, _ = self._listener.accept()
+                connection, _ = listener.accept()
                 with suppress(OSError), connection:
                     require_same_user(connection)
                     connection.send(msgspec.msgpack.encode(self.share))

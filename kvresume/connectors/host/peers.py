@@ -33,18 +33,12 @@ class Lender:
 
     def __init__(self, name: str, host: HostMemory) -> None:
         self._host = host
-        self._listener = socket.socket(socket.AF_UNIX)
-        try:
-            self._listener.bind(address_of(name))
-        except OSError:
-            self._listener.close()
-            raise
+        self._listener = bound_socket(name, socket.SOCK_STREAM)
         self._listener.listen()
         threading.Thread(target=self._accept, name="kvresume-lend", daemon=True).start()
 
     def close(self) -> None:
-        with suppress(OSError), self._listener:
-            self._listener.shutdown(socket.SHUT_RDWR)
+        stop_listening(self._listener)
 
     def _accept(self) -> None:
         while self._listener.fileno() >= 0:
@@ -107,6 +101,23 @@ class Peer:
 def address_of(name: str) -> str:
     """An address in Linux's abstract namespace, where a killed engine leaves nothing behind."""
     return f"\0kvresume-{name}"
+
+
+def bound_socket(name: str, kind: socket.SocketKind) -> socket.socket:
+    """Raises ``OSError`` if the name is taken."""
+    listener = socket.socket(socket.AF_UNIX, kind)
+    try:
+        listener.bind(address_of(name))
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def stop_listening(listener: socket.socket) -> None:
+    """Closing it alone wouldn't wake the thread that waits in ``accept``."""
+    with suppress(OSError), listener:
+        listener.shutdown(socket.SHUT_RDWR)
 
 
 def require_same_user(connection: socket.socket) -> None:

@@ -15,7 +15,7 @@ from kvresume.bridge.admission.waiters import waiters
 from kvresume.bridge.checkpoints import Ending
 from kvresume.bridge.core import Bridge, Setup
 from kvresume.bridge.explain.history import End
-from kvresume.bridge.hints import Report
+from kvresume.bridge.hints import Report, parse_hints
 from kvresume.bridge.layout import Tables
 from kvresume.bridge.messages import (
     Delete,
@@ -118,7 +118,7 @@ class SchedulerSide:
 
     def arrived(self, handle: protocols.Request) -> None:
         """A connector that hears of the request after us may yet shorten a prefill's prompt."""
-        if self._engine.has_neighbours and hints_of(handle)[0].remote_decode:
+        if self._engine.has_neighbours and parse_hints(handle.kv_transfer_params)[0].remote_decode:
             self._arrivals.append(handle)
         else:
             self._enqueue(handle)
@@ -440,5 +440,5 @@ def _setup(settings: Settings, engine: EngineInfo, storage: Storage) -> Setup:
         make_way_seconds=settings.make_way_after,
         max_wait_seconds=None if settings.max_wait == "auto" else settings.max_wait,
         name_seed=os.urandom(16),
-        tiers=storage.tiers(engine.layout),
+        tiers=storage.tiers(),
     )

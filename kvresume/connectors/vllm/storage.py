@@ -7,10 +7,8 @@ from functools import partial
 from typing import Any
 
 from kvresume.bridge.explain.more_room import Tier
-from kvresume.bridge.layout import Layout
 from kvresume.bridge.messages import DirectoryEvent, Evicted
 from kvresume.connectors.directory.service import DirectoryService
-from kvresume.connectors.directory.sizes import Sizes
 from kvresume.connectors.directory.store import open_store
 from kvresume.connectors.log import logger
 from kvresume.connectors.thread import JobThread
@@ -84,7 +82,7 @@ class Storage:
     def has_news(self) -> bool:
         return not self.inbox.empty() or bool(self.announcer and self.announcer.has_events)
 
-    def tiers(self, layout: Layout) -> list[Tier]:
+    def tiers(self) -> list[Tier]:
         """Those whose misses a larger setting could have spared."""
         directory = self.store.directory
         store = Tier(
@@ -98,13 +96,12 @@ class Storage:
         )
         if not self.keeps_copies:
             return [store]
-        block_bytes = max(Sizes(layout, layout.page_bytes).block_bytes(layout.writers))
         host = Tier(
             "host_memory",
             "store_read",
             size_bytes=lambda: self._host_bytes,
             # Prefetching may take half of it, and what that reads counts as from the store.
-            capacity_blocks=lambda: self._host_room_bytes // block_bytes // 2,
+            capacity_blocks=lambda: self._host_room_bytes // self._yardstick.block_bytes // 2,
             used_share=lambda: 1,  # only eviction takes from it what the store still has
             keeps_running=False,
             lifetime_seconds=None,
