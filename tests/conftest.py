@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import uuid
 from contextlib import ExitStack
 
 import pytest
@@ -35,6 +36,20 @@ def redis(tmp_path, start):
     with Redis(tmp_path / "redis") as server:
         yield server
         start.close_all()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """A Redis for all of a file's tests. ``url`` gives each a store of its own there."""
+    from tests.rig.servers import Redis
+
+    with Redis(tmp_path_factory.mktemp("server")) as server:
+        yield server
+
+
+@pytest.fixture
+def url(server):
+    return f"{server.url}?name={uuid.uuid4().hex}"
 
 
 @pytest.fixture(params=["folder", "redis"])

@@ -15,6 +15,7 @@ from tests.rig import engine as rig
 from tests.rig import layouts, servers
 from tests.rig.config import BLOCK, write_model
 from tests.rig.engine import tokens
+from tests.rig.pages import make_alike
 from tests.test_partial_windows import needs_0_36
 
 SPAN = 2 * BLOCK
@@ -35,9 +36,7 @@ def sharded(start):
         )
         # A latent has no heads, so only their tokens tell two ranks' pages apart.
         latent = [x for x in engine.model.layers if not x.is_recurrent and x.cache.shape[1] == 1]
-        patterns = {layer.name: layer._pattern for layer in latent}
-        for layer in latent:
-            layer._pattern = patterns[layer.name]
+        make_alike(latent)
         return engine
 
     return sharded

@@ -13,6 +13,7 @@ from kvresume.connectors.vllm import hosts
 from tests.rig import layouts
 from tests.rig.config import BLOCK, for_rank, write_model
 from tests.rig.engine import tokens
+from tests.rig.pages import make_alike
 from tests.rig.servers import Redis
 from tests.test_transfers import UNSAVED
 
@@ -37,9 +38,7 @@ def spread(start, monkeypatch):
         options = {"ranks": 2, "blocks": 64, "max_model_len": 512} | options
         engine = start(settings, edit=lambda c: setattr(c.parallel_config, "nnodes", 2), **options)
         if options.get("layers") is layouts.sparse:  # each rank computes the same latent pages
-            patterns = {layer.name: layer._pattern for layer in engine.model.layers}
-            for layer in engine.model.layers:
-                layer._pattern = patterns[layer.name]
+            make_alike(engine.model.layers)
         return engine
 
     return spread

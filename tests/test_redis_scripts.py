@@ -1,7 +1,6 @@
 """No script of the Redis directory does much work, and long calls are right in every step."""
 
 import random
-import uuid
 from contextlib import closing, contextmanager
 from unittest.mock import patch
 
@@ -11,7 +10,7 @@ from kvresume.bridge.messages import Claim
 from kvresume.connectors.directory.redis import link, parts
 from kvresume.connectors.directory.redis import tree as redis_tree
 from kvresume.connectors.directory.sqlite.tree import SqliteTree
-from tests.rig import scripts, servers
+from tests.rig import scripts
 from tests.rig.scripts import NOBODY, PAGE_BYTES, STEP_TOKENS, Checkpoint, assert_empty, open_tree
 
 pytestmark = pytest.mark.any_release
@@ -30,17 +29,6 @@ local reply = (function() %s end)()
 server.call("INCRBY", "weight", weight)
 return reply
 """
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with servers.Redis(tmp_path_factory.mktemp("server")) as server:
-        yield server
-
-
-@pytest.fixture
-def url(server):
-    return f"{server.url}?name={uuid.uuid4().hex}"
 
 
 def use_script(monkeypatch, server, script):

@@ -14,7 +14,6 @@ from kvresume.bridge.shares import IDLE_SECONDS
 from kvresume.connectors.directory.redis.tree import RedisTree
 from kvresume.connectors.directory.sqlite.tree import SqliteTree
 from kvresume.settings.address import parse_address
-from tests.rig import servers
 from tests.rig.scripts import PAGE_BYTES, STEP_TOKENS, Checkpoint
 
 pytestmark = pytest.mark.any_release
@@ -29,12 +28,6 @@ TENANTS = {
     "capped": ([None, *SALTS[:3], *SALTS[:1] * 3], 14),
 }
 """The salts that saves choose from, and the cap on a tenant in pages."""
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with servers.Redis(tmp_path_factory.mktemp("server")) as server:
-        yield server
 
 
 class Twins:

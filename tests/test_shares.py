@@ -3,7 +3,6 @@
 import itertools
 import math
 import random
-import uuid
 from collections import Counter
 from contextlib import closing
 
@@ -20,23 +19,11 @@ from kvresume.connectors.host.buffer import HostBuffer
 from kvresume.connectors.host.memory import HostMemory
 from kvresume.settings.address import parse_address
 from kvresume.tools.simulator.core import Clock
-from tests.rig import servers
 from tests.rig.scripts import NOBODY, PAGE_BYTES, STEP_TOKENS, Checkpoint, assert_empty, open_tree
 from tests.rig.tenants import counted_bytes, listed_bytes
 
 pytestmark = pytest.mark.any_release
 A, B, C = (bytes([number]) * 32 for number in range(3))
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with servers.Redis(tmp_path_factory.mktemp("server")) as server:
-        yield server
-
-
-@pytest.fixture
-def url(server):
-    return f"{server.url}?name={uuid.uuid4().hex}"
 
 
 class Store:

@@ -18,6 +18,7 @@ from tests.rig import layouts
 from tests.rig.config import BLOCK, PAGE_BYTES
 from tests.rig.engine import tokens
 from tests.rig.faults import eventually, raises
+from tests.rig.pages import make_alike
 from tests.rig.talk import hinted
 from tests.test_checkpoints import manifests
 
@@ -249,9 +250,7 @@ class TestRanksWithIdenticalPages:
             options |= {"ranks": 2, "blocks": 48, "max_model_len": 512}
             engine = start(settings, layers=layers, **options)
             latent = [x for x in engine.model.layers if x.kind == "FullAttention"]
-            patterns = {layer.name: layer._pattern for layer in latent}
-            for layer in latent:
-                layer._pattern = patterns[layer.name]
+            make_alike(latent)
             return engine
 
         return twins

@@ -129,6 +129,13 @@ def _rank_block_tokens(manager):
     return manager.block_size // manager.dcp_world_size
 
 
+def make_alike(layers):
+    """Have each rank write the same bytes for a token of these layers, as with latent pages."""
+    patterns = {layer.name: layer._pattern for layer in layers}
+    for layer in layers:
+        layer._pattern = patterns[layer.name]
+
+
 def tensor_layers(rank_caches, rank_configs, manager, interleave):
     managers = manager.coordinator.single_type_managers
     owners = {
